@@ -1,0 +1,80 @@
+"""What every command shares: absl flags made from a settings class, help, and exit statuses."""
+
+import dataclasses
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from absl import flags
+
+from pipeline import schema
+from pipeline.errors import Failure, InputError, Stopped
+
+
+def define_flags(settings: type) -> flags.FlagValues:
+    """One flag for each field of a dataclass. Values stay text, for `schema.parse` to check."""
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    flags.DEFINE_bool("help", None, "Show this help.", values, short_name="h")
+    for field in dataclasses.fields(settings):
+        define = flags.DEFINE_bool if bool in schema.options(field.type) else flags.DEFINE_string
+        define(field.name, None, schema.describe(field), values)
+    return values
+
+
+def run(main: Callable[[dict[str, Any]], object], usage: str, values: flags.FlagValues) -> NoReturn:
+    """Calls `main` with the flags that were given, and exits with the status of its outcome."""
+    show_messages()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: leave(Stopped("Stopped. Run it again to go on.")))
+    try:
+        main(_parse(usage, values))
+        leave(None)
+    except Failure as failure:
+        leave(failure)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os._exit(128 + signal.SIGPIPE)
+
+
+def show_messages() -> None:
+    """Sends the messages of both packages to standard error, as plain lines."""
+    for package in ("pipeline", "trainer"):
+        logger = logging.getLogger(package)
+        if not logger.handlers:
+            logger.addHandler(logging.StreamHandler())
+            logger.setLevel(logging.INFO)
+            logger.propagate = False
+
+
+def leave(failure: Failure | None) -> NoReturn:
+    """Ends the process at once: TensorFlow's own shutdown takes seconds after a lost peer."""
+    if failure:
+        os.write(2, f"{failure}\n".encode(errors="backslashreplace"))
+    else:
+        sys.stdout.flush()
+    os._exit(failure.exit_status if failure else 0)
+
+
+def _parse(usage: str, values: flags.FlagValues) -> dict[str, Any]:
+    try:
+        extra = values(sys.argv)[1:]
+    except flags.UnrecognizedFlagError as error:
+        nearest = schema.suggest(error.flagname, values)
+        raise InputError(f"There is no flag --{error.flagname}. {nearest}") from None
+    except flags.Error as error:
+        raise InputError(f"{error}. See --help.") from None
+    if values["help"].value:
+        print(usage)
+        for name in sorted(set(values) - {"h", "help"}):
+            print(f"  --{name}\n{flags.text_wrap(values[name].help, indent=' ' * 6)}")
+        leave(None)
+    if extra:
+        raise InputError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
+    given = {name: values[name].value for name in values if values[name].present}
+    for name, value in given.items():
+        if value == "":
+            raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
+    return given

@@ -1,0 +1,81 @@
+"""Geometry: the random crops of training, and the resize that scoring uses."""
+
+import math
+
+import cv2
+import numpy as np
+from PIL import Image
+
+Box = tuple[int, int, int, int]  # top, left, height, width
+
+TRIES = 10
+DRAWS = 2 * TRIES + 2
+MAX_ASPECT = 4 / 3
+
+cv2.setNumThreads(0)  # The loader's threads already fill the cores.
+
+
+def random_box(height: int, width: int, min_area: float, draws: list[float]) -> Box:
+    """The random resized crop of Szegedy et al. (2015), from DRAWS numbers in [0, 1)."""
+    for attempt in range(TRIES):
+        area = height * width * (min_area + (1 - min_area) * draws[2 * attempt])
+        aspect = MAX_ASPECT ** (2 * draws[2 * attempt + 1] - 1)
+        h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < h <= height and 0 < w <= width:
+            return int(draws[-2] * (height - h + 1)), int(draws[-1] * (width - w + 1)), h, w
+    h, w = min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT))
+    return (height - h) // 2, (width - w) // 2, h, w
+
+
+def resize_into(crop: np.ndarray, out: np.ndarray) -> None:
+    """The quick resize of training: bilinear, or by area where that would skip pixels."""
+    size = out.shape[0]
+    method = cv2.INTER_AREA if min(crop.shape[:2]) >= 2 * size else cv2.INTER_LINEAR
+    cv2.resize(crop, (size, size), dst=out, interpolation=method)
+
+
+def shift(images: np.ndarray, padding: int, draws: np.ndarray) -> np.ndarray:
+    """Pads [n, size, size, channels] with zeros, and crops back at the places in `draws` [n, 2]."""
+    margin = (padding, padding)
+    padded = np.pad(images, ((0, 0), margin, margin, (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, images.shape[1:], axis=(1, 2, 3))
+    top, left = (draws * (2 * padding + 1)).astype(int).T
+    return windows[np.arange(len(images)), top, left, 0]
+
+
+def fit(pixels: np.ndarray, size: int, center_crop: float) -> np.ndarray:
+    """Antialiased resize of [height, width, channels] to a square.
+
+    With `center_crop` above 0, the short side becomes `size / center_crop` and the middle is cut
+    out, as torchvision and timm do. With 0, the whole image is stretched.
+    """
+    height, width, channels = pixels.shape
+    h = w = size
+    if center_crop:
+        side = int(size / center_crop)
+        h, w = (length * side // min(height, width) for length in (height, width))
+    top, left = round((h - size) / 2), round((w - size) / 2)
+    if (h, w) == (height, width):
+        return pixels[top : top + size, left : left + size]
+    box = (left * width / w, top * height / h, (left + size) * width / w, (top + size) * height / h)
+    is_rgb = channels == 3 and pixels.dtype == np.uint8
+    planes = [pixels] if is_rgb else [pixels[..., channel] for channel in range(channels)]
+    bilinear = Image.Resampling.BILINEAR
+    resized = (Image.fromarray(plane).resize((size, size), bilinear, box) for plane in planes)
+    return np.dstack([np.asarray(image) for image in resized])
+
+
+def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """[height, width, channels] from an image with or without a channel axis, grey or RGB."""
+    if np.atleast_3d(pixels).shape[2] != channels:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if channels == 3 else cv2.COLOR_RGB2GRAY)
+    return np.atleast_3d(pixels)
+
+
+def mirror(images: np.ndarray, chosen: np.ndarray) -> None:
+    """Flips the chosen images left to right, in place."""
+    if images.shape[1] < 48:  # One call for each image would cost more than NumPy's slower copy.
+        images[chosen] = images[chosen, :, ::-1]
+    else:
+        for slot in np.flatnonzero(chosen):
+            cv2.flip(images[slot], 1, dst=images[slot])

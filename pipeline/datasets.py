@@ -1,0 +1,95 @@
+"""Opens `--data`: finds its layout, indexes it, and makes sure that it can be trained on."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline import cache, holdout
+from pipeline.errors import InputError
+from pipeline.index import Dataset
+from pipeline.listing import refuse_if_many
+from pipeline.settings import DataSettings
+from pipeline.sources import arrays, folders
+from pipeline.sources.tree import Tree
+
+log = logging.getLogger(__name__)
+
+SAMPLE = "sample"
+# Each source returns None for a layout that is not its own. The first to answer wins.
+SOURCES: dict[str, Callable[[Tree, DataSettings], Dataset | None]] = {
+    "IDX files": arrays.read_idx,
+    "an .npz file": arrays.read_npz,
+    "class folders": folders.read,
+}
+
+
+def locate(data: str) -> str:
+    """`--data` in a form that means the same from any working folder."""
+    return data if data == SAMPLE else os.path.abspath(os.path.expanduser(data))
+
+
+def read(settings: DataSettings) -> Dataset:
+    """The data as it lies, without a hold-out and without judging it."""
+    if settings.data is None:
+        raise InputError("No data was given. Pass --data=PATH.")
+    if settings.data == SAMPLE:
+        log.info(
+            "This is the built-in sample: 6,000 images of Fashion-MNIST (Zalando Research). "
+            "For your own images, pass --data=PATH, with a folder for each class."
+        )
+        with np.load(Path(__file__).parent / "sample" / "fashion_mnist.npz") as file:
+            return arrays.from_arrays(file, settings.task)
+    path = locate(settings.data)
+    if not os.path.exists(path):
+        raise InputError(f"The data {path} does not exist.")
+    tree = Tree(path)
+    return cache.indexed(tree, settings, lambda: _detect(tree, settings))
+
+
+def open_dataset(settings: DataSettings, given: Mapping[str, Any] | None = None) -> Dataset:
+    """The data of `settings`, or else the `given` arrays, ready to train on."""
+    dataset = read(settings) if given is None else arrays.from_arrays(given, settings.task)
+    check(dataset, settings)
+    if skipped := dataset.skipped["train"] + dataset.skipped["validation"]:
+        log.warning("Skipping %d unreadable images, such as %s.", len(skipped), skipped[0])
+    return with_validation(dataset, settings.holdout)
+
+
+def check(dataset: Dataset, settings: DataSettings) -> None:
+    """Refuses data that no model could learn from."""
+    for name, split in (("train", dataset.train), ("validation", dataset.validation)):
+        refuse_if_many(dataset.skipped[name], len(split) + len(dataset.skipped[name]))
+    if settings.task == "regression" and dataset.classes:
+        raise InputError(f"The task is regression, but {settings.data} has classes, not values.")
+    if len(dataset.classes) == 1:
+        raise InputError(
+            f"The data has only the class {dataset.classes[0]!r}, but needs two or more."
+        )
+
+
+def with_validation(dataset: Dataset, share: float) -> Dataset:
+    """Holds out part of the training split, unless there is a validation split."""
+    train = dataset.train
+    if len(dataset.validation) or not share:
+        return dataset
+    strata = train.targets if dataset.classes else np.zeros(len(train), int)
+    held = holdout.choose(train.keys(), strata, share)
+    log.info(
+        "The data has no validation split, so %s of its images are held out.", f"{held.sum():,}"
+    )
+    return replace(dataset, train=train.take(~held), validation=train.take(held))
+
+
+def _detect(tree: Tree, settings: DataSettings) -> Dataset:
+    for source in SOURCES.values():
+        dataset = source(tree, settings)
+        if dataset and (len(dataset.train) or dataset.skipped["train"]):
+            return dataset
+    raise InputError(
+        f"Found no labelled images in {tree.path(tree.only)}. Known layouts: {', '.join(SOURCES)}."
+    )

@@ -1,0 +1,100 @@
+"""The one decoding rule: any ordinary image file becomes upright 8-bit grey or RGB pixels."""
+
+import io
+import re
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+MAX_PIXELS = 250_000_000  # The largest phone cameras write 200 million.
+MAX_BYTES = 2**31
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .mpo .png .webp .gif .bmp .tif .tiff .ppm .pgm .pbm .avif "
+    ".heic .heif".split()  # HEIC cannot be read, but is a photo that must not go missing unsaid.
+)
+JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II[*+]\0|MM\0[*+]|....ftypavif",
+    re.DOTALL,
+)
+_GREY = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", module=r"PIL\.")  # Odd metadata does not concern training.
+
+
+class Unreadable(Exception):
+    """An image that is empty, cut short, too large or of no known format."""
+
+
+def is_image(head: bytes) -> bool:
+    """Whether a file's first 16 bytes are those of an image, whatever its name."""
+    return _MAGIC.match(head) is not None
+
+
+def looks_whole(head: bytes, tail: bytes, length: int) -> bool:
+    """Whether the two ends of a file vouch for it. If they do not, only `decode` can tell."""
+    if head.startswith(JPEG_START):
+        return tail.endswith(JPEG_END)
+    if head.startswith(b"\x89PNG"):
+        return tail.endswith(b"IEND\xaeB`\x82")
+    if head.startswith(b"RIFF"):
+        return is_image(head) and int.from_bytes(head[4:8], "little") + 8 == length
+    if head.startswith(b"BM"):
+        return int.from_bytes(head[2:6], "little") == length
+    return False
+
+
+def jpeg_segments(data: bytes) -> dict[int, int]:
+    """Where the first segment of each kind starts, by marker, up to the first scan (0xDA)."""
+    segments: dict[int, int] = {}
+    at, end = 2, len(data) - 4
+    while at < end and data[at] == 0xFF and 0xDA not in segments:
+        segments.setdefault(data[at + 1], at)
+        at += 2 + (data[at + 2] << 8 | data[at + 3])
+    return segments
+
+
+def decode(data: bytes, min_side: int | None = None) -> Image.Image:
+    """The first frame, upright, in mode L or RGB, with white behind anything transparent.
+
+    With `min_side`, a large JPEG may come at a half, a quarter or an eighth of its size.
+    """
+    if not data:
+        raise Unreadable("the file is empty")
+    # A thumbnail has an end marker too, so only one after the image's own scan counts.
+    if data.startswith(JPEG_START) and data.rfind(JPEG_END) < jpeg_segments(data).get(0xDA, 0):
+        raise Unreadable("the file is cut short")
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if min_side:
+            image.draft(None, (min_side, min_side))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _eight_bit(image)
+    except Image.DecompressionBombError:
+        raise Unreadable(f"it has more than {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise Unreadable(f"it is none of {', '.join(FORMATS)}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's parsers raise a dozen kinds on damaged files.
+        raise Unreadable(str(error)) from error
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    mode = "L" if image.mode in _GREY else "RGB"
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips these to white.
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 2 else 255
+        if "transparency" in image.info:
+            values = np.where(values == image.info["transparency"], white, values)
+        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        backdrop = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)

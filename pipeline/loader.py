@@ -1,0 +1,169 @@
+"""Batches, rendered ahead of time by a pool of threads and handed on through tf.data."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline import jpeg, machine, order
+from pipeline.index import FileSplit, Split
+from pipeline.render import Renderer
+from pipeline.settings import InputSettings
+
+# "images": uint8 or float32 [n, size, size, channels]; "targets" as the split has them; for
+# scoring, also "weights": float32 [n], which is 0 for padding and for unreadable images.
+Batch = dict[str, np.ndarray]
+_Pending = tuple[list[Future[None]], Callable[[], Batch]]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's part of the stream of samples, which is cut into equal slices.
+
+    Slices go round all replicas in turn, and a worker's replicas are neighbours.
+    """
+
+    size: int
+    local_replicas: int = 1
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def round(self) -> int:
+        """The samples that all replicas take together in one pass through the model."""
+        return self.size * self.local_replicas * self.workers
+
+    def slices(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """This worker's slices of every round that begins in [start, stop)."""
+        for first in range(start, stop, self.round):
+            for replica in range(self.local_replicas):
+                place = self.worker * self.local_replicas + replica
+                yield first + place * self.size + np.arange(self.size)
+
+
+class Loader:
+    """The batches of one split. As a context, it stops its threads and raises their errors."""
+
+    def __init__(
+        self, split: Split, settings: InputSettings, share: Share, skipped: Iterable[str] = ()
+    ) -> None:
+        self.split, self.seed, self.share = split, settings.seed, share
+        self.renderer = Renderer(split, settings, list(skipped))
+        view = self.renderer.view
+        self._shape = (share.size, view.image_size, view.image_size, view.channels)
+        self._failure: Exception | None = None
+        self._iterator: Iterator[Any] = iter(())
+        self._closing = False
+        threads, self._chunk = machine.cores(), min(share.size, 256)
+        if isinstance(split, FileSplit) and len(split):
+            threads = min(4 * threads + 16, 160)  # Reads in flight, for cold and remote disks.
+            image_bytes = float(split.rows["length"].mean()) + math.prod(self._shape[1:])
+            budget = min(machine.memory() // 16, 2**30)
+            self._chunk = int(np.clip(budget / threads / image_bytes, 1, jpeg.GROUP))
+        self._ahead = math.ceil(threads / math.ceil(share.size / self._chunk))
+        self._pool = ThreadPoolExecutor(threads, "loader")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # TensorFlow holds the interpreter's lock while it destroys an iterator, and would wait
+        # for good for a prefetch thread that is still in Python. So let that thread finish.
+        self._closing = True
+        with contextlib.suppress(tf.errors.OpError):
+            collections.deque(self._iterator, maxlen=0)
+        self._pool.shutdown(cancel_futures=True)
+        if isinstance(error, tf.errors.OpError) and self._failure:
+            raise self._failure from None  # tf.data passes on only its text.
+
+    def iterate(self, dataset: Iterable[Any]) -> Iterator[Any]:
+        """An iterator over a dataset below, or its distributed form, that may be left early."""
+        self._iterator = iter(dataset)
+        return self._iterator
+
+    def training(self, start: int, stop: int) -> tf.data.Dataset:
+        """This worker's slices of the samples [start, stop), one for each replica in turn."""
+        return self._dataset(self._start_training, start, stop, {})
+
+    def scoring(self) -> tf.data.Dataset:
+        """The same for every example once, in order, padded to a whole number of rounds."""
+        extra = {"weights": tf.TensorSpec([self.share.size], tf.float32)}
+        return self._dataset(self._start_scoring, 0, len(self.split), extra)
+
+    def batch(self, samples: np.ndarray) -> Batch:
+        """The training batch of the given sample numbers."""
+        return _finish(self._start_training(samples))
+
+    def _start_training(self, samples: np.ndarray) -> _Pending:
+        examples = order.examples(self.seed, samples, len(self.split))
+        images = self._empty(len(samples))
+        futures = self._submit(self.renderer.training, samples, examples, images)
+        return futures, lambda: {"images": images, "targets": self.split.targets[examples]}
+
+    def _start_scoring(self, places: np.ndarray) -> _Pending:
+        examples = places[places < len(self.split)]
+        images, weights = self._empty(len(places)), np.ones(len(places), np.float32)
+        images[len(examples) :], weights[len(examples) :] = 0, 0
+        targets = self.split.targets[places % len(self.split)]
+        real = slice(len(examples))
+        futures = self._submit(self.renderer.scoring, examples, images[real], weights[real])
+        return futures, lambda: {"images": images, "targets": targets, "weights": weights}
+
+    def _empty(self, count: int) -> np.ndarray:
+        """Aligned to 64 bytes, which lets TensorFlow take the array without a copy."""
+        shape, dtype = (count, *self._shape[1:]), self.renderer.dtype
+        size = math.prod(shape) * dtype.itemsize
+        raw = np.empty(size + 64, np.uint8)
+        return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+    def _submit(self, render: Callable[..., None], *arrays: np.ndarray) -> list[Future[None]]:
+        return [
+            self._pool.submit(render, *(array[at : at + self._chunk] for array in arrays))
+            for at in range(0, len(arrays[0]), self._chunk)
+        ]
+
+    def _dataset(
+        self, begin: Callable[[np.ndarray], _Pending], start: int, stop: int, extra: dict
+    ) -> tf.data.Dataset:
+        def generate() -> Iterator[Batch]:
+            pending: collections.deque[_Pending] = collections.deque()
+            with self._keeping_failure():
+                for numbers in self.share.slices(start, stop):
+                    if self._closing:
+                        return
+                    pending.append(begin(numbers))
+                    if len(pending) > self._ahead:
+                        yield _finish(pending.popleft())
+                while pending:
+                    yield _finish(pending.popleft())
+
+        targets = self.split.targets
+        signature = {
+            "images": tf.TensorSpec(self._shape, self.renderer.dtype),
+            "targets": tf.TensorSpec((self.share.size, *targets.shape[1:]), targets.dtype),
+        }
+        dataset = tf.data.Dataset.from_generator(generate, output_signature=signature | extra)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # It would size itself by the host, not the container.
+        return dataset.prefetch(self.share.local_replicas).with_options(options)
+
+    @contextlib.contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failure = error
+            raise
+
+
+def _finish(pending: _Pending) -> Batch:
+    futures, assemble = pending
+    for future in futures:
+        future.result()
+    return assemble()

@@ -1,0 +1,1 @@
+"""The layouts that data comes in. Each module turns one into a `Dataset`."""

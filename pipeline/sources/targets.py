@@ -1,0 +1,89 @@
+"""Reads target arrays: class indices, class names, one-hot rows or values to regress."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError
+
+MAX_CLASSES = 1_000_000
+
+
+def interpret(
+    arrays: Mapping[str, Any], task: str | None
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    """Returns the class names, if any, and each array as int32 [n] or float32 [n, values].
+
+    The first array is the training split's.
+    """
+    columns = {name: _columns(value, name) for name, value in arrays.items()}
+    name, train = next(iter(columns.items()))
+    if train.dtype.kind == "U" and task != "regression":
+        return _by_name(columns)
+    for key, y in columns.items():
+        if y.dtype.kind == "U" or not np.isfinite(y).all():
+            raise InputError(f"{key} must hold finite numbers, without text, NaN or infinity.")
+    if (task or _guess_task(train, name)) == "regression":
+        if len({y.shape[1] for y in columns.values()}) > 1:
+            raise InputError(f"{' and '.join(columns)} differ in their number of columns.")
+        return (), [y.astype(np.float32) for y in columns.values()]
+    labels = [_indices(y, key) for key, y in columns.items()]
+    count = train.shape[1] if train.shape[1] > 1 else int(labels[0].max()) + 1
+    for key, y in zip(columns, labels, strict=True):
+        if y.max() >= count:
+            raise InputError(f"{key} has the label {y.max()}, but {name} only 0 to {count - 1}.")
+    return tuple(map(str, range(count))), labels
+
+
+def _columns(value: Any, name: str) -> np.ndarray:
+    y = np.asarray(value)
+    if y.ndim not in (1, 2) or not y.size:
+        raise InputError(f"{name} must have a value or a row for each image, not {list(y.shape)}.")
+    if y.dtype.kind == "O":  # From pandas.
+        y = np.array(y.tolist())
+    return (y if y.dtype.kind in "buif" else y.astype(str)).reshape(len(y), -1)
+
+
+def _by_name(columns: Mapping[str, np.ndarray]) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    classes = np.unique(next(iter(columns.values())))
+    for name, y in columns.items():
+        if y.shape[1] > 1:
+            raise InputError(f"{name} has {y.shape[1]} labels for each image, but may have one.")
+        if unknown := np.setdiff1d(y.astype(str), classes).tolist():
+            raise InputError(f"{name} has the class {unknown[0]!r}, which training lacks.")
+    labels = [np.searchsorted(classes, y[:, 0].astype(str)) for y in columns.values()]
+    return tuple(classes.tolist()), [y.astype(np.int32) for y in labels]
+
+
+def _is_one_hot(y: np.ndarray) -> bool:
+    return y.shape[1] > 1 and bool(((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
+
+
+def _guess_task(y: np.ndarray, name: str) -> str:
+    if _is_one_hot(y) or (y.shape[1] == 1 and y.dtype.kind != "f"):
+        return "classification"
+    if y.shape[1] == 1 and y.min() >= 0 and y.max() < len(y) and (y == y.round()).all():
+        raise InputError(
+            f"{name} holds whole numbers as floats, which may be classes or amounts. "
+            "Set --task=classification or --task=regression."
+        )
+    if y.shape[1] > 1 and y.min() >= 0 and (np.allclose(y.sum(1), 1) or np.isin(y, (0, 1)).all()):
+        raise InputError(
+            f"{name} looks like soft labels or several labels an image, but an image may have one "
+            "class. Pass class indices, or set --task=regression to fit the rows as they are."
+        )
+    return "regression"
+
+
+def _indices(y: np.ndarray, name: str) -> np.ndarray:
+    if _is_one_hot(y):
+        return y.argmax(1).astype(np.int32)
+    if y.shape[1] > 1:
+        raise InputError(f"The rows of {name} are not one-hot. For values, set --task=regression.")
+    if (bad := (y < 0) | (y >= MAX_CLASSES) | (y % 1 != 0)).any():
+        raise InputError(
+            f"{name} has the label {y[bad][0]}, but classes are whole numbers from 0 to "
+            f"{MAX_CLASSES - 1:,}. For values, set --task=regression."
+        )
+    return y[:, 0].astype(np.int32)

@@ -1,0 +1,99 @@
+"""Looks at some of the training images, and fills in the input settings that suit them."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pipeline import crops, decode, order
+from pipeline.errors import InputError
+from pipeline.index import ArraySplit, Dataset, Split
+from pipeline.settings import InputSettings
+
+S = TypeVar("S")
+
+PHOTO_SIDE = 80  # Images whose short side is below this are shifted, not cropped and resized.
+LARGEST_DEFAULT_SIZE = 224
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """All that must be done to an image before a trained model sees it."""
+
+    image_size: int
+    channels: int
+    center_crop: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def of(cls, settings: InputSettings) -> "Preprocessing":
+        """From settings that `suit` has filled in."""
+        return cls(**{name: getattr(settings, name) for name in cls.__annotations__})
+
+
+def fill(settings: S, **defaults: Any) -> S:
+    """Gives each setting that is still None its default."""
+    unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return replace(settings, **unset)  # type: ignore[type-var]
+
+
+def suit(settings: Any, dataset: Dataset) -> Any:
+    """Returns `settings` (InputSettings or a subclass) with no input setting left at None."""
+    images = _some_images(dataset.train)
+    native = max(image.shape[2] for image in images)
+    short, long = np.median([sorted(image.shape[:2]) for image in images], axis=0).astype(int)
+    is_photo, classifies = bool(short >= PHOTO_SIDE), bool(dataset.classes)
+    settings = fill(
+        settings,
+        task="classification" if classifies else "regression",
+        channels=native,
+        crop=("resized" if is_photo else "pad") if classifies else "none",
+        flip=classifies and (is_photo or native > 1),
+        batch_size=_batch_size(len(dataset.train)),
+    )
+    if settings.channels != native and {settings.channels, native} != {1, 3}:
+        raise InputError(f"channels is {settings.channels}, but the images have {native}.")
+    resized = settings.crop == "resized"
+    size = settings.image_size or min(int(short if resized else long), LARGEST_DEFAULT_SIZE)
+    thinned = (image[:: 1 + len(image) // 64, :: 1 + len(image) // 64] for image in images)
+    planes = (crops.with_channels(image, settings.channels) for image in thinned)
+    pixels = np.concatenate([p.reshape(-1, settings.channels) for p in planes], dtype=np.float64)
+    settings = fill(
+        settings,
+        image_size=size,
+        crop_padding=size // 8,
+        center_crop=0.875 if resized else 0.0,
+        mean=tuple(float(f"{value:.6g}") for value in pixels.mean(0)),
+        std=tuple(float(f"{value:.6g}") or 1.0 for value in pixels.std(0)),
+    )
+    for name in ("mean", "std"):
+        if len(getattr(settings, name)) not in (1, settings.channels):
+            raise InputError(
+                f"{name} needs one value, or one for each of {settings.channels} channels."
+            )
+    return settings
+
+
+def _batch_size(examples: int) -> int:
+    """Small data sets get small batches, so that an epoch still has some steps."""
+    sizes = ((100_000, 256), (20_000, 128), (2_000, 64), (200, 32), (0, 16))
+    return next(size for least, size in sizes if examples >= least)
+
+
+def _some_images(split: Split) -> list[np.ndarray]:
+    """A fixed draw of [height, width, channels] images. Large photos come scaled down."""
+    count = 512 if isinstance(split, ArraySplit) else 64
+    chosen = np.unique(order.hashes(0, order.Purpose.ORDER, np.arange(count)) % len(split))
+    if isinstance(split, ArraySplit):
+        return list(split.images[split.rows[chosen]])
+    images = []
+    for example in chosen.tolist():
+        with suppress(decode.Unreadable):
+            image = decode.decode(split.read(example), LARGEST_DEFAULT_SIZE)
+            image.thumbnail((4 * LARGEST_DEFAULT_SIZE,) * 2)
+            images.append(np.atleast_3d(np.asarray(image)))
+    if not images:
+        raise InputError(f"No training image can be decoded, such as {split.name(0)}.")
+    return images

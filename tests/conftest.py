@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+from pipeline import machine
+from tests import support
+
+os.environ |= {"CUDA_VISIBLE_DEVICES": "-1", "NO_GCE_CHECK": "true"}
+machine.import_tensorflow()
+
+import tensorflow as tf  # noqa: E402
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+tf.config.list_logical_devices()  # Fixes the four for every test.
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path_factory.mktemp("work"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Class folders of colour JPEGs: 3 classes, with 20 training and 7 validation images each."""
+    root = tmp_path_factory.mktemp("photos")
+    support.write_folders(root / "train", support.examples(20))
+    support.write_folders(root / "val", support.examples(7, "test"))
+    return root

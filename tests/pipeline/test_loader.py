@@ -1,0 +1,142 @@
+import io
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pipeline import crops, datasets, jpeg, order, survey
+from pipeline.errors import InputError
+from pipeline.loader import Loader, Share
+from pipeline.settings import InputSettings
+from tests import support
+
+
+def loader(data=None, arrays=None, split="train", size=4, **settings):
+    settings = InputSettings(data=data and str(data), holdout=0, **settings)
+    dataset = datasets.open_dataset(
+        settings, arrays and {"x_train": arrays[0], "y_train": arrays[1]}
+    )
+    return Loader(getattr(dataset, split), survey.suit(settings, dataset), Share(size))
+
+
+def joined(dataset, key):
+    return np.concatenate([batch[key] for batch in dataset.as_numpy_iterator()])
+
+
+@pytest.mark.parametrize("crop", ["resized", "pad", "none"])
+def test_a_sample_is_the_same_in_any_batch_and_from_any_start(photos, crop):
+    whole = joined(loader(photos, size=40, image_size=32, crop=crop).training(0, 80), "images")
+    later = joined(loader(photos, size=3, image_size=32, crop=crop).training(50, 80), "images")
+    other = loader(photos, image_size=32, crop=crop, seed=1).batch(np.arange(80))["images"]
+    assert (whole.dtype, whole.shape) == (np.uint8, (80, 32, 32, 3))
+    assert (whole[50:] == later).all()
+    assert (whole != other).any()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_resized_crops_show_what_pillow_shows(photos, channels):
+    size = 64
+    train, samples = (
+        loader(photos, image_size=size, channels=channels, min_crop_area=0.3),
+        np.arange(40),
+    )
+    batch = train.batch(samples)
+    draws = order.uniform(0, order.Purpose.CROP, samples, crops.DRAWS)
+    flips = order.uniform(0, order.Purpose.FLIP, samples)[:, 0] < 0.5
+    errors = []
+    for sample, example in enumerate(order.examples(0, samples, 60)):
+        image = Image.open(photos / train.split.name(example)).convert(
+            "RGB" if channels == 3 else "L"
+        )
+        top, left, h, w = crops.random_box(image.height, image.width, 0.3, draws[sample])
+        crop = image.crop((left, top, left + w, top + h)).resize((size, size), Image.BILINEAR)
+        expected = np.atleast_3d(crop)[:, :: -1 if flips[sample] else 1].astype(float)
+        errors.append(np.abs(batch["images"][sample] - expected).mean())
+        assert f"/{support.CLASSES[batch['targets'][sample]]}/" in train.split.name(example)
+    assert np.mean(errors) < 2.5
+
+
+@pytest.mark.parametrize("ratio", [1, 2, 4, 8])
+def test_a_large_crop_is_decoded_at_a_smaller_scale(ratio):
+    data = support.examples(1)[0][2]  # 96 x 130.
+    crop = jpeg.decode_crops({0: (data, (24, 16, 96, 64))}, 64 // ratio, 1)[0][..., 0]
+    image = Image.open(io.BytesIO(data))
+    image.draft("L", (96 // ratio, 130 // ratio))
+    expected = np.asarray(image, int)[24 // ratio : 120 // ratio, 16 // ratio : 80 // ratio]
+    assert np.abs(crop - expected).max() <= 4
+
+
+@pytest.mark.parametrize(("height", "width"), [(375, 500), (500, 333), (1, 1), (10, 3000)])
+def test_random_boxes_keep_to_their_ranges(height, width):
+    draws = np.random.default_rng(0).random((2000, crops.DRAWS)).tolist()
+    top, left, h, w = np.array([crops.random_box(height, width, 0.08, row) for row in draws]).T
+    assert min(top.min(), left.min(), h.min() - 1, w.min() - 1) >= 0
+    assert (top + h).max() <= height and (left + w).max() <= width
+    assert np.maximum(h / w, w / h).max() < 1.35
+    if height > 100:
+        assert 0.079 < (h * w).min() / (height * width) < 0.09
+        assert (h * w).max() / (height * width) > 0.85
+
+
+def test_pad_crops_are_shifts_and_all_occur():
+    x = np.arange(1, 37, dtype=np.uint8).reshape(1, 6, 6).repeat(2, 0)
+    images = loader(arrays=(x, [0, 1]), crop_padding=1).batch(np.arange(200))["images"]
+    padded = np.pad(x[0], 1)
+    shifts = {padded[i : i + 6, j : j + 6].tobytes() for i in range(3) for j in range(3)}
+    assert {image.tobytes() for image in images} == shifts
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.float32(0.01)])
+def test_without_augmentation_arrays_arrive_untouched(scale):
+    x, y = support.fashion(5)
+    batch = loader(arrays=(x * scale, y), crop="none").batch(np.arange(15))
+    chosen = order.permutation(0, 0, 15)
+    assert batch["images"].dtype == scale.dtype
+    assert (batch["images"][..., 0] == x[chosen] * scale).all()
+    assert (batch["targets"] == y[chosen]).all()
+
+
+def test_scoring_resizes_and_crops_as_torchvision_does(photos):
+    validation = loader(photos, split="validation", size=8, image_size=56)
+    images, weights = (joined(validation.scoring(), key) for key in ("images", "weights"))
+    assert weights.tolist() == [1] * 21 + [0] * 3
+    for example in range(21):
+        image = Image.open(io.BytesIO(validation.split.read(example)))
+        w, h = (int(64 * side / min(image.size)) for side in image.size)
+        top, left = round((h - 56) / 2), round((w - 56) / 2)
+        expected = np.asarray(image.resize((w, h), Image.BILINEAR), int)[top:, left:][:56, :56]
+        assert np.abs(images[example] - expected).max() <= 1
+
+
+def test_defaults_suit_the_data(photos):
+    x, y = support.fashion(5)
+    found = [
+        loader(photos).renderer.settings,
+        loader(arrays=(x, y)).renderer.settings,
+        loader(arrays=(x[..., None].repeat(3, 3), y + 0.5)).renderer.settings,
+    ]
+    assert [(s.channels, s.crop, s.flip) for s in found] == [
+        (3, "resized", True),
+        (1, "pad", False),
+        (3, "none", False),
+    ]
+    assert 96 <= found[0].image_size <= 130 and found[1].image_size == 28
+    assert found[1].mean + found[1].std == pytest.approx((x.mean(), x.std()), rel=1e-4)
+
+
+def test_an_image_that_breaks_later_is_replaced_and_the_rest_stay(tmp_path):
+    support.write_folders(tmp_path, support.examples(40))
+    train, samples = loader(tmp_path, image_size=16), np.arange(120)
+    before = train.batch(samples)
+    victim = tmp_path / train.split.name(7)
+    victim.write_bytes(victim.read_bytes()[:-200])
+    after = train.batch(samples)
+    changed = (before["images"] != after["images"]).any(axis=(1, 2, 3))
+    assert order.permutation(0, 0, 120)[changed].tolist() == [7]
+    assert (train.batch(samples[changed])["images"] == after["images"][changed]).all()
+    assert list(train.renderer.skipped) == [train.split.name(7)]
+
+    shutil.rmtree(tmp_path / "Bag")
+    with pytest.raises(InputError, match="More than 1 %"), train:
+        list(train.iterate(train.training(0, 120)))
