@@ -1,0 +1,10 @@
+# A small residual network on MNIST: pass --data with its IDX files. Measured in docs/results.md.
+model: resnet_mnist
+crop: none
+flip: false
+batch_size: 128
+epochs: 10
+optimizer: adam
+learning_rate: 0.001
+warmup: 0.02
+schedule: cosine

@@ -1,0 +1,11 @@
+# Predicts values from small images by mean squared error. Pass --data.
+model: resnet_regressor
+task: regression
+image_size: 28
+channels: 3
+batch_size: 32
+epochs: 20
+optimizer: adam
+learning_rate: 0.001
+schedule: cosine
+histogram_freq: 1

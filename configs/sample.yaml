@@ -1,0 +1,14 @@
+# What the bare command runs: ResNet-34 on the built-in sample. Measured in docs/results.md.
+data: sample
+model: resnet34
+zero_init_residual: true
+crop: none
+batch_size: 96  # Divides among 1, 2, 3, 4, 6 and 8 GPUs.
+epochs: 3
+optimizer: sgd
+nesterov: true
+learning_rate: 0.05
+warmup: 0.15
+schedule: linear
+weight_decay: 0.0005
+label_smoothing: 0.1

@@ -1,0 +1,47 @@
+import pytest
+
+from pipeline.errors import InputError
+from tests import support
+from trainer import Config, defaults, devices
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A machine whose PCI bus and programs are in a folder."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path / "pci")
+    return tmp_path
+
+
+def test_a_card_without_cuda_is_an_error_unless_hidden(machine, monkeypatch):
+    support.write(machine / "bin/nvidia-smi", b"#!/bin/sh\necho 'GPU 0: NVIDIA L4'\n").chmod(0o755)
+    with pytest.raises(InputError, match="gpu extra"):
+        devices.set_up(Config())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.set_up(Config()).description == "1 x CPU (one_device)"
+
+
+def test_a_card_without_a_driver_is_an_error(machine):
+    support.write(machine / "pci/0/vendor", b"0x10de\n")
+    support.write(machine / "pci/0/class", b"0x068000\n")  # A bridge, not a card.
+    assert devices.set_up(Config(cpu_replicas=2)).description == "2 x CPU (mirrored)"
+    support.write(machine / "pci/0/class", b"0x030200\n")
+    with pytest.raises(InputError, match="NVIDIA driver"):
+        devices.set_up(Config())
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "precision"),
+    [([], "float32"), ([(9, 0)], "bfloat16"), ([(7, 5)], "float16"), ([(8, 0), (7, 0)], "float16")],
+)
+def test_the_default_precision(capabilities, precision):
+    assert devices.best_precision([{"compute_capability": c} for c in capabilities]) == precision
+
+
+@pytest.mark.parametrize(
+    ("layout", "nearest"), [((128, 3, 1), 129), ((1, 4, 1), 4), ((36, 4, 4), 32)]
+)
+def test_an_uneven_batch_names_the_nearest_even_one(layout, nearest):
+    with pytest.raises(InputError, match=f"--batch_size={nearest}\\."):
+        defaults.check_batch(*layout)

@@ -1,0 +1,50 @@
+"""The Python entry point. It leaves TensorFlow unloaded until it is needed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pipeline import command, machine, schema
+from pipeline.errors import InputError
+from trainer.config import Config
+
+
+def train(
+    config: Config,
+    data: Sequence[Any] | Mapping[str, Any] | None = None,
+    validation_data: Sequence[Any] | None = None,
+) -> dict[str, Any]:
+    """Trains, or resumes the run in `config.model_dir`, and returns what `result.json` holds.
+
+    In place of `config.data`, `data` may be `(x, y)`, `((x, y), (x_val, y_val))` as
+    `keras.datasets` returns it, or a mapping with the keys of an `.npz` file. Raises the
+    exceptions of `pipeline.errors` where the command would exit with their status.
+    """
+    command.show_messages()
+    config = schema.parse(Config, schema.plain(config))
+    arrays = _named_arrays(data, validation_data)
+
+    from pipeline import datasets
+
+    dataset = datasets.open_dataset(config, arrays)
+    machine.import_tensorflow()
+    from trainer import training
+
+    return training.run(config if arrays is None else replace(config, data=None), dataset)
+
+
+def _named_arrays(data: Any, validation: Any) -> dict[str, Any] | None:
+    if data is None and validation is None:
+        return None
+    if validation is None and _is_pair(data) and all(isinstance(part, tuple) for part in data):
+        data, validation = data
+    if not (isinstance(data, Mapping) or _is_pair(data)) or not (
+        validation is None or _is_pair(validation)
+    ):
+        raise InputError("Pass arrays as data=(x, y), and validation_data=(x, y) if there are any.")
+    arrays = dict(data) if isinstance(data, Mapping) else {"x_train": data[0], "y_train": data[1]}
+    return arrays | ({"x_val": validation[0], "y_val": validation[1]} if validation else {})
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2

@@ -1,0 +1,131 @@
+"""What happens between steps: logging, histograms, validation and saving."""
+
+import dataclasses
+import math
+import threading
+import time
+from collections import defaultdict
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline.errors import Stopped
+from pipeline.sheet import contact_sheet
+from trainer import checkpoint
+from trainer.board import Board
+from trainer.console import Console
+from trainer.run_folder import RunFolder
+from trainer.state import Run
+
+GRID_IMAGES = 16
+
+
+class Logging:
+    """Every `log_steps`, the means since the last line go to the screen and the logs."""
+
+    def __init__(self, run: Run, folder: RunFolder, board: Board, console: Console) -> None:
+        self.run, self.folder, self.board, self.console = run, folder, board, console
+        self.then = dataclasses.replace(run.stopwatch)
+
+    def __call__(self) -> None:
+        run, step, now = self.run, self.run.progress.step, self.run.stopwatch
+        self.console.advance(step)
+        if step % (run.config.log_steps or 1) and not run.ended:
+            return
+        began = time.perf_counter()
+        metrics = run.step.read_metrics()
+        now.seconds += time.perf_counter() - began  # A GPU was still at work on those steps.
+        run.require_finite(metrics["loss"])
+        seconds = now.seconds - self.then.seconds
+        metrics |= {
+            "learning_rate": run.progress.learning_rate,
+            "images_per_second": (now.steps - self.then.steps) * run.plan.batch_size / seconds,
+            "input_wait": (now.waiting - self.then.waiting) / seconds,
+        }
+        self.then = dataclasses.replace(now)
+        self.folder.append("metrics.jsonl", {"step": step, **metrics})
+        self.board.scalars(step, "train", metrics)
+        self.console.show({"step": step, **metrics})
+
+
+def introduce(run: Run, board: Board, recipe: str) -> None:
+    """Writes what does not change: the recipe, the graph and the first training images."""
+    loader, model = run.loaders["train"], run.step.model
+    images = loader.batch(np.arange(GRID_IMAGES))["images"]
+    forward = tf.function(lambda images: model(images, training=False), autograph=False)
+    board.graph(forward.get_concrete_function(tf.TensorSpec([None, *images.shape[1:]])).graph)
+    board.text(run.progress.step, "recipe", recipe)
+    board.image(run.progress.step, "training_images", contact_sheet(images))
+
+
+def write_histograms(run: Run, board: Board) -> None:
+    """Every `histogram_freq` epochs and at the end: weights, gradients and each layer's norm."""
+    step, every = run.progress.step, run.config.histogram_freq
+    if not (run.plan.completes(step, every) or (every and run.ended)):
+        return
+    weights = {name.removeprefix("model/"): v.numpy() for name, v in run.variables(False).items()}
+    gradients = dict(zip(run.step.weights, map(np.asarray, run.step.gradients), strict=True))
+    squares: dict[str, float] = defaultdict(float)
+    for name, gradient in gradients.items():
+        squares[name.rpartition("/")[0]] += float(np.square(gradient, dtype=np.float64).sum())
+    board.histograms(step, "weights", weights)
+    board.histograms(step, "gradients", gradients)
+    board.scalars(step, "gradient_norm", {layer: math.sqrt(s) for layer, s in squares.items()})
+
+
+class Saving:
+    """Saves by step, by time and at the end, and saves and stops when a signal asks."""
+
+    def __init__(self, run: Run, folder: RunFolder, stop: threading.Event) -> None:
+        self.run, self.checkpoints, self.stop = run, folder.checkpoints, stop
+        self.last = time.monotonic()
+
+    def __call__(self) -> None:
+        self.stop_if_asked()
+        steps, seconds = self.run.config.checkpoint_steps, self.run.config.checkpoint_seconds
+        by_step = steps and self.run.progress.step % steps == 0
+        if self.run.ended or by_step or 0 < seconds <= time.monotonic() - self.last:
+            self.checkpoints.save(self.run.snapshot())
+            self.last = time.monotonic()
+
+    def stop_if_asked(self) -> None:
+        if self.stop.is_set():
+            self.checkpoints.save(self.run.snapshot())
+            self.checkpoints.wait()
+            step = self.run.progress.step
+            raise Stopped(
+                f"Stopped and saved at step {step:,}. The same command goes on from there."
+            )
+
+
+class Validation:
+    """Scores the validation split every `eval_freq` epochs and at the end, and keeps the best."""
+
+    def __init__(
+        self, run: Run, folder: RunFolder, board: Board, console: Console, saving: Saving
+    ) -> None:
+        self.run, self.folder, self.board, self.console = run, folder, board, console
+        self.saving = saving
+
+    def __call__(self) -> None:
+        run, progress = self.run, self.run.progress
+        due = run.ended or run.plan.completes(progress.step, run.config.eval_freq)
+        if not due or progress.validated == progress.step:
+            return
+        scores = run.evaluator(self.saving.stop_if_asked)
+        progress.validation = record = {"step": progress.step, **scores}
+        if not scores.pop("examples"):
+            return
+        if not math.isfinite(scores["loss"]) and not run.ended:
+            return  # Early on, lagging batch norm statistics can overflow while training is sound.
+        run.require_finite(scores["loss"])
+        self.folder.append("validation.jsonl", record)
+        self.board.scalars(progress.step, "validation", scores)
+        self.console.validated(record)
+        if not progress.best or _merit(record) > _merit(progress.best):
+            progress.best = record
+            self.folder.checkpoints.save(run.snapshot(optimizer=False), checkpoint.BEST)
+
+
+def _merit(scores: dict[str, float]) -> tuple[float, float]:
+    return scores.get("top1", 0.0), -scores["loss"]

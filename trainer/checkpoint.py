@@ -1,0 +1,104 @@
+"""Checkpoints: one `.npz` file each, whole or absent, with a checksum on every array."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline import files
+from pipeline.errors import InputError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+KEEP = 2
+BEST = "best.npz"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`facts` is JSON; `arrays` has the keys `model/<weight>` and `optimizer/<variable>`."""
+
+    facts: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+def weights_sha256(arrays: Mapping[str, np.ndarray]) -> str:
+    """Of the model's weights and batch norm statistics, in the order of their names."""
+    digest = hashlib.sha256()
+    for name in sorted(name for name in arrays if name.startswith("model/")):
+        digest.update(name.encode() + arrays[name].astype("<f4", copy=False).tobytes())
+    return digest.hexdigest()
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    facts = np.bytes_(json.dumps({"format": FORMAT, **checkpoint.facts}))
+    with files.atomic(path) as file:
+        np.savez(file, allow_pickle=False, facts=facts, **checkpoint.arrays)
+
+
+def read(path: Path) -> Checkpoint | None:
+    """None, with a message, if the file is damaged."""
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file) as archive:
+                arrays = dict(archive)
+            facts = json.loads(arrays.pop("facts").item())
+        except MemoryError:
+            raise
+        except Exception as error:  # Flipped bits reach zipfile's and NumPy's parsers alike.
+            log.warning("The checkpoint %s is damaged (%s), and is passed over.", path, error)
+            return None
+    if facts["format"] > FORMAT:
+        raise InputError(f"{path} was written by a newer release. Upgrade to open it.")
+    return Checkpoint(facts, arrays)
+
+
+class Checkpoints:
+    """A run's `checkpoints` folder. Writes go on in the background, one at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.folder.glob("step-*.npz"), reverse=True)
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole checkpoint, or None for a run that has saved none."""
+        paths = self.paths()
+        found = next(filter(None, map(read, paths)), None)
+        if paths and not found:
+            raise InputError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or remove them to "
+                "train from the start."
+            )
+        return found
+
+    def save(self, checkpoint: Checkpoint, name: str | None = None) -> None:
+        """Under `name`, or else under its step, in which case the oldest make way."""
+        self.wait()
+        self._writing = self._writer.submit(self._save, checkpoint, name)
+
+    def wait(self) -> None:
+        """Returns once the last checkpoint is on the disk, or raises what kept it from there."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _save(self, checkpoint: Checkpoint, name: str | None) -> None:
+        path = self.folder / (name or f"step-{checkpoint.facts['progress']['step']:010}.npz")
+        write(path, checkpoint)
+        if not name:
+            # Any that are newer than this one were found damaged, and must not count as kept.
+            kept = [other for other in self.paths() if other <= path][:KEEP]
+            for other in set(self.paths()) - set(kept):
+                other.unlink()

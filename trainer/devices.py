@@ -1,0 +1,105 @@
+"""Finds the devices and puts a `tf.distribute` strategy over them."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import tensorflow as tf
+
+from pipeline.errors import InputError
+from pipeline.loader import Share
+from trainer.config import Config
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The replicas of a run. `precision` is the best that all of them support."""
+
+    strategy: tf.distribute.Strategy
+    description: str
+    on_gpu: bool
+    precision: str
+
+    @property
+    def replicas(self) -> int:
+        return int(self.strategy.num_replicas_in_sync)
+
+    def share(self, images: int) -> Share:
+        """How `images` at a time are sliced among the replicas."""
+        return Share(images // self.replicas, self.replicas)
+
+    def distribute(self, dataset: tf.data.Dataset) -> tf.distribute.DistributedDataset:
+        """Deals a loader's slices to the replicas, and prefetches them onto the devices."""
+        # Slices are always whole, so no replica needs to ask the others whether they have one.
+        self.strategy.extended.experimental_enable_get_next_as_optional = False
+        return self.strategy.distribute_datasets_from_function(lambda _: dataset)
+
+
+def set_up(config: Config) -> Devices:
+    """Must run before TensorFlow's first operation, which fixes the list of devices."""
+    gpus = tf.config.list_physical_devices("GPU")
+    if gpus:
+        names = [f"/GPU:{number}" for number in range(len(gpus))]
+    else:
+        refuse_idle_gpu()
+        names = _logical_cpus(config.cpu_replicas)
+    if config.strategy == "one_device" or (config.strategy == "auto" and len(names) == 1):
+        kind, strategy = "one_device", tf.distribute.OneDeviceStrategy(names[0])
+    else:
+        all_reduce = tf.distribute.NcclAllReduce() if gpus else tf.distribute.ReductionToOneDevice()
+        kind, strategy = "mirrored", tf.distribute.MirroredStrategy(names, all_reduce)
+    cards = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+    name = cards[0].get("device_name", "GPU") if cards else "CPU"
+    description = f"{strategy.num_replicas_in_sync} x {name} ({kind})"
+    return Devices(strategy, description, bool(gpus), best_precision(cards))
+
+
+def best_precision(cards: list[dict]) -> str:
+    """From TensorFlow's details of each GPU. NVIDIA has bfloat16 from compute capability 8 on."""
+    if not cards:
+        return "float32"
+    oldest = min(card.get("compute_capability", (0, 0)) for card in cards)
+    return "bfloat16" if oldest >= (8, 0) else "float16"
+
+
+def refuse_idle_gpu() -> None:
+    """Called when TensorFlow sees no GPU: raises if the machine has one that was not hidden."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    smi = shutil.which("nvidia-smi")
+    if smi and b"GPU " in subprocess.run([smi, "-L"], capture_output=True, check=False).stdout:
+        fix = "Install CUDA with: pip install 'tensorflow[and-cuda]' (this package's gpu extra)"
+    elif any(map(_is_nvidia_card, PCI_DEVICES.glob("*"))):
+        fix = "Install the NVIDIA driver, or give the container its GPUs, until nvidia-smi lists it"
+    else:
+        return
+    raise InputError(
+        f"This machine has an NVIDIA card that TensorFlow cannot use. {fix}. "
+        "TF_CPP_MIN_LOG_LEVEL=0 shows what TensorFlow misses. "
+        "To train on the CPU, set CUDA_VISIBLE_DEVICES=-1."
+    )
+
+
+def _is_nvidia_card(device: Path) -> bool:
+    vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+    return vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS)
+
+
+def _logical_cpus(count: int) -> list[str]:
+    with suppress(RuntimeError):  # TensorFlow has started, but may have enough of them.
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0],
+            [tf.config.LogicalDeviceConfiguration()] * count,
+        )
+    if len(tf.config.list_logical_devices("CPU")) < count:
+        raise InputError(
+            f"TensorFlow has already started with fewer CPU devices than cpu_replicas={count}. "
+            "Train in a new process."
+        )
+    return [f"/CPU:{number}" for number in range(count)]

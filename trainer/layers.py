@@ -1,0 +1,102 @@
+"""Convolution and batch norm with the published semantics, on the quickest TensorFlow kernels."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.collectives import differentiable_mean, replicas
+
+MOMENTUM = 0.9
+EPSILON = 1e-5
+
+
+class Conv(keras.layers.Layer):
+    """A square convolution on [batch, height, width, channels], padded evenly at any stride."""
+
+    def __init__(
+        self,
+        width: int,
+        size: int,
+        stride: int = 1,
+        *,
+        padded: bool = True,
+        bias: bool = False,
+        initializer: Any,
+        name: str,
+    ) -> None:
+        super().__init__(name=name)
+        self.width, self.size, self.stride = width, size, stride
+        self.padding = size // 2 if padded else 0
+        self.use_bias, self.initializer = bias, initializer
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        kernel_shape = (self.size, self.size, shape[-1], self.width)
+        self.kernel = self.add_weight(kernel_shape, self.initializer, name="kernel")
+        if self.use_bias:
+            self.bias = self.add_weight((self.width,), "zeros", name="bias")
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        # oneDNN takes hundreds of times longer over one image than over two.
+        y = self._convolve(tf.concat([x, x], 0))[:1] if x.shape[0] == 1 else self._convolve(x)
+        return tf.nn.bias_add(y, self.bias) if self.use_bias else y
+
+    def _convolve(self, x: tf.Tensor) -> tf.Tensor:
+        kernel, pad, side = tf.convert_to_tensor(self.kernel), self.padding, x.shape[1]
+        if side == 1 and self.size % 2:
+            # Every tap but the middle one meets only padding.
+            y = tf.reshape(x, [-1, x.shape[3]]) @ kernel[pad, pad]
+            return tf.reshape(y, [-1, 1, 1, self.width])
+        if self.stride == 1 and self.size == 2 * pad + 1 and side >= self.size:
+            return tf.nn.conv2d(x, kernel, 1, "SAME")
+        # SAME is lopsided at stride 2, and on a map smaller than the kernel oneDNN takes up to 70
+        # times longer over its gradient.
+        x = tf.pad(x, [[0, 0], [pad, pad], [pad, pad], [0, 0]]) if pad else x
+        return tf.nn.conv2d(x, kernel, self.stride, "VALID")
+
+
+class BatchNorm(keras.layers.Layer):
+    """Fused batch norm. Each replica keeps moving statistics of its own, unless synchronised."""
+
+    def __init__(self, *, synchronized: bool, zero: bool = False, name: str) -> None:
+        super().__init__(name=name)
+        self.synchronized, self.zero = synchronized, zero
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        def vector(name: str, initializer: str, trainable: bool) -> keras.Variable:
+            return self.add_weight(
+                shape[-1:], initializer, trainable=trainable, autocast=False, name=name
+            )
+
+        self.gamma = vector("gamma", "zeros" if self.zero else "ones", True)
+        self.beta = vector("beta", "zeros", True)
+        self.moving_mean = vector("moving_mean", "zeros", False)
+        self.moving_variance = vector("moving_variance", "ones", False)
+
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        gamma, beta = self.gamma.value, self.beta.value
+        moving = self.moving_mean.value, self.moving_variance.value
+        fused = tf.compat.v1.nn.fused_batch_norm
+        if not training:
+            return fused(x, gamma, beta, *moving, epsilon=EPSILON, is_training=False)[0]
+        if self.synchronized and replicas() > 1:
+            y, *statistics = _normalize_across_replicas(x, gamma, beta)
+        else:
+            y, *statistics = fused(x, gamma, beta, epsilon=EPSILON)
+        for average, value in zip(moving, statistics, strict=True):
+            average.assign_sub((1 - MOMENTUM) * (average - value))
+        return y
+
+
+def _normalize_across_replicas(
+    x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns what the fused op would for the global batch: output, mean and unbiased variance."""
+    wide = tf.cast(x, tf.float32)
+    # One all-reduce in float64: E[x²] - E[x]² cancels badly in float32.
+    mean, variance = (tf.cast(m, tf.float64) for m in tf.nn.moments(wide, [0, 1, 2]))
+    mean, square = tf.unstack(differentiable_mean(tf.stack([mean, variance + mean**2])))
+    mean, variance = tf.cast(mean, tf.float32), tf.cast(square - mean**2, tf.float32)
+    y = (wide - mean) * (gamma * tf.math.rsqrt(variance + EPSILON)) + beta
+    count = tf.cast(tf.size(x) // x.shape[-1] * replicas(), tf.float32)
+    return tf.cast(y, x.dtype), mean, variance * count / tf.maximum(count - 1, 1)

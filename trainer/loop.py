@@ -1,0 +1,66 @@
+"""The training loop: next batch, step, callbacks."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer import schedule
+from trainer.schedule import Plan
+from trainer.step import Step
+
+
+@dataclass
+class Progress:
+    """How far a run has come. A checkpoint holds it, and `step` is the input's whole state."""
+
+    step: int = 0
+    train_seconds: float = 0.0
+    learning_rate: float = 0.0
+    validation: dict[str, Any] = field(default_factory=dict)  # The last one, with its step.
+    best: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def validated(self) -> int:
+        return self.validation.get("step", 0)
+
+
+@dataclass
+class Stopwatch:
+    """Totals since this process began: steps, their seconds, and those spent waiting for input."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waiting: float = 0.0
+
+    def timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            began = time.perf_counter()
+            batch = next(batches)
+            self.waiting += time.perf_counter() - began
+            yield batch
+
+
+Callback = Callable[[], None]
+
+
+def run_loop(
+    step: Step,
+    batches: Iterator[Any],
+    plan: Plan,
+    progress: Progress,
+    stopwatch: Stopwatch,
+    callbacks: Sequence[Callback],
+) -> None:
+    """Trains from `progress.step` to the end. A callback ends the run early by raising."""
+    batches, origin = stopwatch.timed(batches), time.perf_counter() - progress.train_seconds
+    while progress.step < plan.steps:
+        began = time.perf_counter()
+        progress.learning_rate = schedule.learning_rate(step.config, progress.step, plan.steps)
+        step(batches, progress.learning_rate)
+        progress.step += 1
+        stopwatch.steps += 1
+        stopwatch.seconds += time.perf_counter() - began
+        progress.train_seconds = time.perf_counter() - origin
+        for callback in callbacks:
+            callback()

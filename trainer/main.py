@@ -1,0 +1,26 @@
+"""Trains an image model, or resumes the run in --model_dir.
+
+  python -m trainer.main --strategy=mirrored                    the built-in sample
+  python -m trainer.main --data=my_photos                       a folder for each class
+  python -m trainer.main --config=imagenet --data=/imagenet     a recipe
+
+Flags override the recipe, and the recipe overrides the defaults.
+"""
+
+from typing import Any
+
+from absl import flags
+
+from pipeline import command
+from trainer import Config, load_config, recipes, train
+
+
+def main(given: dict[str, Any]) -> None:
+    recipe = given.pop("config", None if "data" in given else "sample")
+    train(load_config(recipe, **given))
+
+
+if __name__ == "__main__":
+    values = command.define_flags(Config)
+    flags.DEFINE_string("config", None, f"A YAML file, or: {', '.join(recipes.names())}.", values)
+    command.run(main, __doc__, values)

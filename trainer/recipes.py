@@ -1,0 +1,77 @@
+"""Reads recipes and network descriptions from YAML, and lays flags over them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline import schema
+from pipeline.errors import InputError
+from trainer.config import Config
+from trainer.networks import NETWORKS, Network
+
+FOLDER = Path(__file__).parent.parent / "configs"
+MAX_BYTES = 2**20
+_SUFFIXES = (".yaml", ".yml")
+
+
+def names() -> list[str]:
+    """The recipes that ship with the package."""
+    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
+
+
+def load_config(recipe: str | Path | None = None, **overrides: Any) -> Config:
+    """The defaults, then a recipe's name or file, then `overrides`."""
+    values: dict[str, Any] = {}
+    if recipe is not None:
+        path = FOLDER / f"{recipe}.yaml" if recipe in names() else Path(recipe).expanduser()
+        if not path.exists():
+            hint = "" if path.suffix else schema.suggest(recipe, names())
+            raise InputError(f"The recipe {recipe} does not exist. {hint}".strip())
+        values = {"model_dir": f"runs/{path.stem}"} | read_yaml(path)
+    if "epochs" in overrides or "steps" in overrides:
+        values |= {"epochs": None, "steps": None}
+    config = schema.parse(Config, values | overrides)
+    return replace(config, model=load_model(config.model))
+
+
+def load_model(model: str | Network) -> str | Network:
+    """A known name or a description as it is, and a YAML file as its description."""
+    if isinstance(model, Network) or model in NETWORKS:
+        return model
+    if not model.lower().endswith(_SUFFIXES):
+        raise InputError(f"There is no model {model!r}. {schema.suggest(model, NETWORKS)}")
+    return schema.parse(Network, read_yaml(Path(model).expanduser()), "model.")
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, so that a setting's own type decides what `1e-3` or `no` is."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A mapping of settings, or InputError with the file and the line."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise InputError(f"{path} is over 1 MiB, which no recipe is.")
+        values = yaml.load(text, _Loader) or {}
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not YAML text. Save it as UTF-8.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold lines of the form 'setting: value'.")
+    return values

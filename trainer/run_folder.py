@@ -1,0 +1,132 @@
+"""The files in `--model_dir`, and the rules that keep one run from harming another."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline import files, schema
+from pipeline.errors import InputError
+from trainer.checkpoint import Checkpoints
+from trainer.config import LEARNING, Config
+from trainer.loop import Progress
+
+FORMAT = 1
+LOGS = ("metrics.jsonl", "validation.jsonl")
+_OURS = ("config.yaml", "result.json", "checkpoints", "tensorboard", *LOGS)
+
+
+class RunFolder:
+    """`run.json` records which run a folder belongs to: its settings and its data."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def result(self) -> dict[str, Any] | None:
+        """What a finished run reached."""
+        return self._read("result.json")
+
+    def earlier(self) -> dict[str, Any]:
+        """The record of the run that must be continued here: none until it has saved something."""
+        record = self._read("run.json")
+        if record is None:
+            if taken := [name for name in _OURS if (self.path / name).exists()]:
+                raise InputError(
+                    f"{self.path} has a {taken[0]} that no run wrote. Choose another --model_dir."
+                )
+            return {}
+        if record["format"] > FORMAT:
+            raise InputError(f"{self.path} was written by a newer release. Upgrade to open it.")
+        return record if self.result() or self.checkpoints.paths() else {}
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keeps other processes out while this one lives."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(files.locked(self.path / ".lock", wait=False))
+            except BlockingIOError:
+                raise InputError(
+                    f"Another process is training in {self.path}. Stop it, or choose another "
+                    "--model_dir."
+                ) from None
+            except OSError as error:
+                raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
+            yield
+
+    def begin(self, config: Config, data: dict[str, Any], progress: Progress) -> None:
+        """Records the run, and forgets what was logged after the checkpoint of `progress`."""
+        settings = schema.plain(config)
+        self._write("run.json", {"format": FORMAT, "settings": settings, "data": data})
+        text = yaml.safe_dump(
+            settings, sort_keys=False, default_flow_style=None, allow_unicode=True
+        )
+        files.write_text(self.path / "config.yaml", text)
+        with files.writing(self.path):
+            self.checkpoints.folder.mkdir(exist_ok=True)
+            for leftover in self.checkpoints.folder.glob(f".*{files.PARTIAL}"):
+                leftover.unlink()
+        for name, step in zip(LOGS, (progress.step, progress.validated), strict=True):
+            path = self.path / name
+            lines = path.read_text(errors="replace").splitlines(True) if path.exists() else []
+            files.write_text(path, "".join(line for line in lines if _step_of(line) <= step))
+
+    def append(self, name: str, record: dict[str, Any]) -> None:
+        with files.writing(self.path / name), (self.path / name).open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self._write("result.json", result)
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {self.path / name}: {error}.") from None
+
+    def _write(self, name: str, record: dict[str, Any]) -> None:
+        files.write_text(self.path / name, json.dumps(record, indent=2) + "\n")
+
+
+def _step_of(line: str) -> float:
+    """A line that a crash cut short counts as infinitely late."""
+    with contextlib.suppress(ValueError):
+        if line.endswith("\n"):
+            return json.loads(line)["step"]
+    return float("inf")
+
+
+def learning_settings(config: Config) -> dict[str, Any]:
+    """The settings that decide what is learned."""
+    settings = schema.plain(config)
+    return {name: settings[name] for name in LEARNING}
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A phrase for each key that both have, with different values."""
+    phrases = []
+    for name, new in now.items():
+        old = before.get(name, new)
+        if name == "classes" and set(old) != set(new):
+            gone, added = sorted(set(old) - set(new)), sorted(set(new) - set(old))
+            phrases.append(f"classes removed: {gone[:5]}, added: {added[:5]}")
+        elif old != new:
+            phrases.append(f"{name} was {str(old)[:200]}, and is now {str(new)[:200]}")
+    return phrases
+
+
+def refuse_changes(
+    folder: RunFolder, what: str, before: dict[str, Any], now: dict[str, Any]
+) -> None:
+    if changes := differences(before, now):
+        raise InputError(
+            f"{folder.path} holds a run with {what}: {'; '.join(changes)}. Choose another "
+            f"--model_dir for a new run, or go on with --config={folder.path / 'config.yaml'}."
+        )

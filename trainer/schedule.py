@@ -1,0 +1,50 @@
+"""A run's length in steps and epochs, and the learning rate along it."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from pipeline.index import Dataset
+from trainer.config import Config
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Batches run on across the ends of epochs, so no image is dropped."""
+
+    steps: int
+    batch_size: int
+    examples: int
+
+    @classmethod
+    def of(cls, config: Config, dataset: Dataset) -> Self:
+        assert config.batch_size
+        samples = round((config.epochs or 0) * len(dataset.train))
+        steps = config.steps or max(math.ceil(samples / config.batch_size), 1)
+        return cls(steps, config.batch_size, len(dataset.train))
+
+    def epoch(self, step: int) -> float:
+        """The epochs that `step` steps make."""
+        return step * self.batch_size / self.examples
+
+    def completes(self, step: int, epochs: int) -> bool:
+        """Whether step number `step`, counted from 1, completes a multiple of `epochs`."""
+        period = epochs * self.examples
+        return bool(period) and step * self.batch_size % period < self.batch_size
+
+
+def learning_rate(config: Config, done: int, steps: int) -> float:
+    """The rate for the step that follows `done` of `steps`."""
+    assert config.learning_rate
+    warmup = int(config.warmup * steps)
+    if done < warmup:
+        return config.learning_rate * (done + 1) / warmup
+    progress = (done - warmup) / (steps - warmup)
+    drops = sum(done >= round(share * steps) > 0 for share in config.decay_at)
+    factors = {
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "linear": 1 - progress,
+        "step": config.decay_factor**drops,
+        "constant": 1.0,
+    }
+    return config.learning_rate * factors[config.schedule]

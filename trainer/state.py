@@ -1,0 +1,75 @@
+"""A run in progress: its parts, and its state as a checkpoint holds it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline import schema
+from pipeline.errors import Diverged
+from pipeline.loader import Loader
+from pipeline.survey import Preprocessing
+from trainer import networks
+from trainer.checkpoint import Checkpoint
+from trainer.config import Config
+from trainer.evaluation import Evaluator
+from trainer.loop import Progress, Stopwatch
+from trainer.models import weight_name
+from trainer.schedule import Plan
+from trainer.step import Step
+
+
+@dataclass
+class Run:
+    """What the callbacks work on."""
+
+    config: Config
+    plan: Plan
+    step: Step
+    evaluator: Evaluator
+    loaders: dict[str, Loader]
+    progress: Progress = field(default_factory=Progress)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    @property
+    def ended(self) -> bool:
+        return self.progress.step == self.plan.steps
+
+    def variables(self, optimizer: bool) -> dict[str, tf.Variable]:
+        """By their names in a checkpoint."""
+        found = {f"model/{weight_name(weight)}": weight.value for weight in self.step.model.weights}
+        if optimizer:
+            found |= {f"optimizer/{name}": v for name, v in self.step.variables().items()}
+        return found
+
+    def snapshot(self, optimizer: bool = True) -> Checkpoint:
+        """The first replica's state, copied to the host. Raises Diverged rather than hold a NaN."""
+        arrays = {name: variable.numpy() for name, variable in self.variables(optimizer).items()}
+        self.require_finite(*(np.sum(array, dtype=np.float64) for array in arrays.values()))
+        facts = {
+            "network": schema.plain(networks.find(self.config.model)),
+            "preprocessing": schema.plain(Preprocessing.of(self.config)),
+            **schema.plain(self.step.objective),
+            "progress": dataclasses.asdict(self.progress),
+            "skipped": {
+                name: list(loader.renderer.skipped) for name, loader in self.loaders.items()
+            },
+        }
+        return Checkpoint(facts, arrays)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for name, variable in self.variables(optimizer=True).items():
+            variable.assign(checkpoint.arrays[name])
+        self.progress = Progress(**checkpoint.facts["progress"])
+        for name, loader in self.loaders.items():
+            loader.renderer.skipped |= dict.fromkeys(checkpoint.facts["skipped"][name])
+
+    def require_finite(self, *values: float) -> None:
+        if not all(map(math.isfinite, values)):
+            raise Diverged(
+                f"The loss is no longer finite at step {self.progress.step:,}. The last good "
+                "checkpoint, if any, is kept. Try a lower --learning_rate, more --warmup, or "
+                "--clip_norm."
+            )
