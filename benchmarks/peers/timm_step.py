@@ -1,0 +1,64 @@
+"""timm's ResNets under PyTorch's SGD."""
+
+import re
+
+import numpy as np
+import timm
+import torch
+
+from benchmarks.timing import step_seconds
+
+
+def _step(
+    model: torch.nn.Module, optimizer: torch.optim.SGD, x: torch.Tensor, y: torch.Tensor
+) -> float:
+    optimizer.zero_grad()
+    loss = torch.nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def step_times(name: str, size: int, batch: int, classes: int, seconds: float) -> list[float]:
+    """Channels last and the fused optimizer, which are PyTorch's quickest on a CPU."""
+    model = timm.create_model(name, num_classes=classes).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
+    x, y = torch.randn(batch, size, size, 3).permute(0, 3, 1, 2), torch.arange(batch) % classes
+    return step_seconds(lambda: _step(model, optimizer, x, y), seconds)
+
+
+def losses(path: str, rates: list[float], weight_decay: float) -> list[float]:
+    """ResNet-34 in float64, from the weights and on the batches in an `.npz` file."""
+    arrays = dict(np.load(path))
+    images, labels = arrays.pop("images"), arrays.pop("labels")
+    model = timm.create_model("resnet34", num_classes=len(arrays["head/dense/bias"])).double()
+    state = {}
+    for name, array in arrays.items():
+        axes = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}[array.ndim]
+        state[_timm_name(name)] = torch.from_numpy(array.transpose(axes))
+    model.load_state_dict(state)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.9, weight_decay=weight_decay)
+    found = []
+    for rate, x, y in zip(rates, torch.from_numpy(images), torch.from_numpy(labels), strict=True):
+        optimizer.param_groups[0]["lr"] = rate
+        found.append(_step(model, optimizer, x.permute(0, 3, 1, 2).double(), y.long()))
+    return found
+
+
+def _timm_name(name: str) -> str:
+    name = re.sub(r"stage(\d)_block(\d)", lambda m: f"layer{m[1]}/{int(m[2]) - 1}", name)
+    for ours, theirs in {
+        "stem/conv": "conv1",
+        "stem/norm": "bn1",
+        "head/dense": "fc",
+        "conv_shortcut": "downsample/0",
+        "norm_shortcut": "downsample/1",
+        "norm": "bn",
+        "kernel": "weight",
+        "gamma": "weight",
+        "beta": "bias",
+        "moving_mean": "running_mean",
+        "moving_variance": "running_var",
+    }.items():
+        name = name.replace(ours, theirs)
+    return name.replace("/", ".")
