@@ -9,28 +9,40 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import cache, holdout
+from pipeline import cache, holdout, staging, storage
 from pipeline.errors import InputError
 from pipeline.index import Dataset
 from pipeline.listing import refuse_if_many
 from pipeline.settings import DataSettings
-from pipeline.sources import arrays, folders
-from pipeline.sources.tree import Tree
+from pipeline.sources import archives, arrays, folders, parquet, table, tars, tfds, tfrecords
+from pipeline.sources.tree import Tree, Unlabelled
 
 log = logging.getLogger(__name__)
 
 SAMPLE = "sample"
-# Each source returns None for a layout that is not its own. The first to answer wins.
-SOURCES: dict[str, Callable[[Tree, DataSettings], Dataset | None]] = {
+# A source returns None for a layout that is not its own, and may return a folder that it has
+# converted the data into. The first to answer wins, so unpacked data beats the archive beside it.
+SOURCES: dict[str, Callable[[Tree, DataSettings], Dataset | Path | None]] = {
+    "a TFDS folder": tfds.read,
     "IDX files": arrays.read_idx,
     "an .npz file": arrays.read_npz,
-    "class folders": folders.read,
+    "train and val folders": folders.read_splits,
+    "a CSV file": table.read,
+    "class folders": folders.read_classes,
+    "TFRecords": tfrecords.read,
+    "tar files": tars.read,
+    "Parquet files": parquet.read,
+    "compressed archives": archives.unpack,
 }
 
 
 def locate(data: str) -> str:
     """`--data` in a form that means the same from any working folder."""
-    return data if data == SAMPLE else os.path.abspath(os.path.expanduser(data))
+    if data == SAMPLE or data.startswith((storage.SCHEME, tfds.SCHEME)):
+        return data
+    if "://" in data:
+        raise InputError(f"Cannot read {data}: only gs:// is known. Download or mount it first.")
+    return os.path.abspath(os.path.expanduser(data))
 
 
 def read(settings: DataSettings) -> Dataset:
@@ -45,10 +57,13 @@ def read(settings: DataSettings) -> Dataset:
         with np.load(Path(__file__).parent / "sample" / "fashion_mnist.npz") as file:
             return arrays.from_arrays(file, settings.task)
     path = locate(settings.data)
+    if path.startswith(tfds.SCHEME):
+        path = tfds.fetch(path)
+    if path.startswith(storage.SCHEME):
+        path = str(staging.stage(path, settings))
     if not os.path.exists(path):
         raise InputError(f"The data {path} does not exist.")
-    tree = Tree(path)
-    return cache.indexed(tree, settings, lambda: _detect(tree, settings))
+    return _read_path(path, settings)
 
 
 def open_dataset(settings: DataSettings, given: Mapping[str, Any] | None = None) -> Dataset:
@@ -62,7 +77,7 @@ def open_dataset(settings: DataSettings, given: Mapping[str, Any] | None = None)
 
 def check(dataset: Dataset, settings: DataSettings) -> None:
     """Refuses data that no model could learn from."""
-    for name, split in (("train", dataset.train), ("validation", dataset.validation)):
+    for name, split in dataset.splits.items():
         refuse_if_many(dataset.skipped[name], len(split) + len(dataset.skipped[name]))
     if settings.task == "regression" and dataset.classes:
         raise InputError(f"The task is regression, but {settings.data} has classes, not values.")
@@ -85,11 +100,26 @@ def with_validation(dataset: Dataset, share: float) -> Dataset:
     return replace(dataset, train=train.take(~held), validation=train.take(held))
 
 
+def _read_path(path: str, settings: DataSettings) -> Dataset:
+    tree = Tree(path)
+    try:
+        return cache.indexed(tree, settings, lambda: _detect(tree, settings))
+    except (PermissionError, FileNotFoundError) as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
 def _detect(tree: Tree, settings: DataSettings) -> Dataset:
+    nearest = None
     for source in SOURCES.values():
-        dataset = source(tree, settings)
-        if dataset and (len(dataset.train) or dataset.skipped["train"]):
-            return dataset
-    raise InputError(
+        try:
+            found = source(tree, settings)
+        except Unlabelled as error:
+            nearest = nearest or error
+            continue
+        if isinstance(found, Path):
+            return _read_path(str(found), settings)
+        if found and (len(found.train) or found.skipped["train"]):
+            return found
+    raise nearest or InputError(
         f"Found no labelled images in {tree.path(tree.only)}. Known layouts: {', '.join(SOURCES)}."
     )

@@ -3,11 +3,12 @@
 import contextlib
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.errors import Failure
+from pipeline.errors import Failure, InputError
 
 PARTIAL = ".partial"
 
@@ -49,3 +50,29 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
+
+
+@contextlib.contextmanager
+def claim(folder: Path, doing: str, flag: str) -> Iterator[None]:
+    """Makes the folder that `flag` names, and keeps other processes out while this one lives."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder / ".lock", wait=False))
+        except BlockingIOError:
+            raise InputError(
+                f"Another process is {doing} in {folder}. Stop it, or choose another {flag}."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+        yield
+
+
+def require_space(folder: Path, size: int) -> None:
+    """Refuses at once what would otherwise fill the cache's disk an hour later."""
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise InputError(
+            f"The data needs {size / 1e9:,.1f} GB in {folder}, which has {free / 1e9:,.1f} GB "
+            "free. Set --cache_dir to a larger disk."
+        )

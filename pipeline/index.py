@@ -116,6 +116,10 @@ class Dataset:
     def outputs(self) -> int:
         return len(self.classes) or self.train.targets.shape[1]
 
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {"train": self.train, "validation": self.validation}
+
     def fingerprint(self) -> dict[str, Any]:
         """What a resume compares, to know that the data is the same wherever it now lies."""
         digest = hashlib.sha256()

@@ -1,14 +1,12 @@
-"""Collects the images that a source finds, screens them cheaply, and joins their labels by name."""
+"""Collects the images that a source finds, and screens each by its first and last bytes."""
 
 import array
 import itertools
-import logging
 import os
 import struct
-import unicodedata
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
@@ -17,9 +15,7 @@ from tqdm import tqdm
 
 from pipeline import decode
 from pipeline.errors import InputError
-from pipeline.index import ROW, Dataset, FileSplit, Names
-
-log = logging.getLogger(__name__)
+from pipeline.index import ROW, FileSplit, Names
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,19 +30,24 @@ def refuse_if_many(skipped: Sequence[str], listed: int) -> None:
     if len(skipped) > MAX_UNREADABLE * listed:
         raise InputError(
             f"More than 1 % of a split is unreadable ({len(skipped):,} of {listed:,} images), such "
-            f"as {', '.join(skipped[:3])}. Mend or remove them."
+            f"as {', '.join(skipped[:3])}. Mend or remove them; "
+            "python -m pipeline.inspect lists them all."
         )
 
 
 class Window:
-    """Small reads from a file, served from the block that was read last."""
+    """Small reads from a file, served from the two blocks that were read last.
 
-    BLOCK = 8192
+    A block begins a little before what was asked for, so that one read gets the end of an image
+    together with the header and the start of the next.
+    """
+
+    BLOCK, BEHIND = 8192, 1536
 
     def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
         self.size = os.fstat(self._descriptor).st_size
-        self._start, self._block = 0, b""
+        self._blocks = [(0, b""), (0, b"")]
 
     def __enter__(self) -> Self:
         return self
@@ -55,11 +56,17 @@ class Window:
         os.close(self._descriptor)
 
     def read(self, offset: int, length: int) -> bytes:
-        at = offset - self._start
-        if at < 0 or at + length > len(self._block):
-            self._block = os.pread(self._descriptor, max(length, self.BLOCK), offset)
-            self._start, at = offset, 0
-        return self._block[at : at + length]
+        for start, block in self._blocks:
+            if start <= offset and offset + length <= start + len(block):
+                return block[offset - start : offset - start + length]
+        start = max(offset - self.BEHIND, 0)
+        block = os.pread(self._descriptor, max(offset - start + length, self.BLOCK), start)
+        self._blocks = [(start, block), self._blocks[0]]
+        return block[offset - start : offset - start + length]
+
+    def damaged(self, offset: int) -> InputError:
+        """For a shard or an archive: what came after the damage cannot even be named."""
+        return InputError(f"{self.path} is damaged or cut short at byte {offset:,}. Copy it again.")
 
 
 class Listing:
@@ -69,7 +76,7 @@ class Listing:
         self.text, self.bounds = bytearray(), array.array("q", [0])
         self.rows, self.label_ids = bytearray(), array.array("i")
         self.labels: dict[str, int] = {}
-        self.skipped: list[str] = []
+        self.skipped: dict[str, str] = {}  # The label of each unreadable image, by its name.
         self._file, self._file_id = "", 0
 
     def __len__(self) -> int:
@@ -94,7 +101,7 @@ class Listing:
             if not decode.looks_whole(head, tail, length):
                 decode.decode(window.read(offset, length), 1)
         except decode.Unreadable:
-            self.skipped.append(name)
+            self.skipped[name] = label
             return
         if file != self._file:
             self._file, self._file_id = file, self._store(file)
@@ -112,8 +119,26 @@ class Listing:
         self.label_ids.frombytes(np.array(ids, np.int32)[other.label_ids].tobytes())
         self.bounds.frombytes((np.asarray(other.bounds)[1:] + len(self.text)).tobytes())
         self.text += other.text
-        self.skipped += other.skipped
+        self.skipped |= other.skipped
         self._file = ""
+
+    def relabel(self, new: Mapping[str, str]) -> "Listing":
+        """The images whose labels are keys of `new`, under their new labels."""
+        part = Listing()
+        part.text, part.bounds = self.text, self.bounds
+        part.skipped = {name: new[label] for name, label in self.skipped.items() if label in new}
+        ids = [
+            part.labels.setdefault(new[old], len(part.labels)) if old in new else -1
+            for old in self.labels
+        ]
+        label_ids = np.array(ids, np.int32)[self.label_ids]
+        part.rows += np.frombuffer(self.rows, ROW)[label_ids >= 0].tobytes()
+        part.label_ids.frombytes(label_ids[label_ids >= 0].tobytes())
+        return part
+
+    def spellings(self) -> list[str]:
+        """Every label, also those that only unreadable images have."""
+        return list(self.labels | dict.fromkeys(self.skipped.values()))
 
     def split(self, root: str, targets: np.ndarray) -> FileSplit:
         """The finished split, given the target that each of `labels` stands for."""
@@ -151,46 +176,20 @@ def gather(scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
     return whole
 
 
-def list_files(root: str, labelled: Iterable[tuple[str, str]]) -> Listing:
-    """Lists whole files, from (path, label). Passes over files that are no images."""
+def list_files(root: str, labelled: Iterable[tuple[str, str]], sure: bool = False) -> Listing:
+    """Lists whole files, from (path, label). Unless `sure`, passes over what is no image."""
 
     def scan(part: list[tuple[str, str]]) -> Listing:
         listing = Listing()
         for file, label in part:
-            named_as_image = os.path.splitext(file)[1].lower() in decode.SUFFIXES
+            meant = sure or decode.has_image_name(file)
             try:
                 with Window(os.path.join(root, file)) as window:
-                    if named_as_image or decode.is_image(window.read(0, 16)):
+                    if meant or decode.is_image(window.read(0, min(window.size, 16))):
                         listing.add(window, file, label)
-            except (FileNotFoundError, PermissionError):
-                listing.skipped += [file] if named_as_image else []
+            except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
+                listing.skipped |= {file: label} if meant else {}
         return listing
 
     remaining = iter(labelled)
     return gather(scan, iter(lambda: list(itertools.islice(remaining, 256)), []))
-
-
-def join(root: str, train: Listing, validation: Listing, classes: Sequence[str] = ()) -> Dataset:
-    """Numbers the classes: as declared, or else the training split's, sorted by name."""
-    classes = tuple(map(_canonical, classes)) or tuple(sorted(set(map(_canonical, train.labels))))
-    numbers = {name: number for number, name in enumerate(classes)}
-
-    def numbered(listing: Listing, split: str) -> FileSplit:
-        if unknown := [label for label in listing.labels if _canonical(label) not in numbers]:
-            raise InputError(
-                f"The {split} split of {root} has the class {unknown[0]!r}, which is not among "
-                f"the {len(classes)} training classes ({', '.join(classes[:3])}, ...). "
-                "Rename or remove it."
-            )
-        targets = [numbers[_canonical(label)] for label in listing.labels]
-        return listing.split(root, np.array(targets, np.int32))
-
-    skipped = {"train": train.skipped, "validation": validation.skipped}
-    return Dataset(
-        classes, numbered(train, "training"), numbered(validation, "validation"), skipped
-    )
-
-
-def _canonical(name: str) -> str:
-    """macOS spells accented names with combining marks, and other systems without."""
-    return unicodedata.normalize("NFC", name)

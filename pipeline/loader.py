@@ -10,14 +10,17 @@ from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
-from pipeline import jpeg, machine, order
+from pipeline import jpeg, machine, mixing, order
 from pipeline.index import FileSplit, Split
 from pipeline.render import Renderer
 from pipeline.settings import InputSettings
+from pipeline.sheet import contact_sheet
 
 # "images": uint8 or float32 [n, size, size, channels]; "targets" as the split has them; for
-# scoring, also "weights": float32 [n], which is 0 for padding and for unreadable images.
+# scoring, also "weights": float32 [n], which is 0 for padding and for unreadable images; with
+# mixup or CutMix, also "mix" from `mixing.draw`.
 Batch = dict[str, np.ndarray]
 _Pending = tuple[list[Future[None]], Callable[[], Batch]]
 
@@ -53,7 +56,7 @@ class Loader:
     def __init__(
         self, split: Split, settings: InputSettings, share: Share, skipped: Iterable[str] = ()
     ) -> None:
-        self.split, self.seed, self.share = split, settings.seed, share
+        self.split, self.settings, self.share = split, settings, share
         self.renderer = Renderer(split, settings, list(skipped))
         view = self.renderer.view
         self._shape = (share.size, view.image_size, view.image_size, view.channels)
@@ -89,7 +92,8 @@ class Loader:
 
     def training(self, start: int, stop: int) -> tf.data.Dataset:
         """This worker's slices of the samples [start, stop), one for each replica in turn."""
-        return self._dataset(self._start_training, start, stop, {})
+        extra = {"mix": tf.TensorSpec([self.share.size, 5])} if self.settings.mixes else {}
+        return self._dataset(self._start_training, start, stop, extra)
 
     def scoring(self) -> tf.data.Dataset:
         """The same for every example once, in order, padded to a whole number of rounds."""
@@ -100,11 +104,24 @@ class Loader:
         """The training batch of the given sample numbers."""
         return _finish(self._start_training(samples))
 
+    def sheet(self, count: int) -> Image.Image:
+        """The first training images as one picture, mixed as the device would mix them."""
+        batch = self.batch(np.arange(count))
+        images = batch["images"]
+        if "mix" in batch:
+            images = mixing.apply(images, batch["mix"])[0].numpy().astype(images.dtype)
+        return contact_sheet(images)
+
     def _start_training(self, samples: np.ndarray) -> _Pending:
-        examples = order.examples(self.seed, samples, len(self.split))
+        examples = order.examples(self.settings.seed, samples, len(self.split))
         images = self._empty(len(samples))
         futures = self._submit(self.renderer.training, samples, examples, images)
-        return futures, lambda: {"images": images, "targets": self.split.targets[examples]}
+        mix = (
+            {"mix": mixing.draw(samples, self.settings, self._shape[1])}
+            if self.settings.mixes
+            else {}
+        )
+        return futures, lambda: {"images": images, "targets": self.split.targets[examples], **mix}
 
     def _start_scoring(self, places: np.ndarray) -> _Pending:
         examples = places[places < len(self.split)]

@@ -17,6 +17,10 @@ class Purpose(enum.IntEnum):
     CROP = 2
     FLIP = 3
     HOLDOUT = 4
+    RANDAUGMENT = 5
+    COLOR = 6
+    ERASING = 7
+    MIXING = 8
 
 
 def hashes(seed: int, purpose: Purpose, numbers: np.ndarray, count: int = 1) -> np.ndarray:

@@ -5,9 +5,10 @@ import logging
 import threading
 from collections.abc import Iterator
 
+import cv2
 import numpy as np
 
-from pipeline import crops, decode, jpeg, machine, order
+from pipeline import augment, crops, decode, jpeg, machine, order
 from pipeline.index import ArraySplit, FileSplit, Split
 from pipeline.listing import refuse_if_many
 from pipeline.order import Purpose
@@ -40,6 +41,7 @@ class Renderer:
             out[:] = crops.shift(out, settings.crop_padding, draws[:, :2])
         if settings.flip:
             crops.mirror(out, order.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5)
+        augment.apply(out, samples, settings)
 
     def scoring(self, examples: np.ndarray, out: np.ndarray, weights: np.ndarray) -> None:
         """Images as a trained model sees them. An unreadable one gets the weight 0."""
@@ -86,6 +88,9 @@ class Renderer:
                 if slot in quick:
                     crops.resize_into(quick[slot], out[slot])
                     continue
+                if (raw := decode.bitmap_view(data)) is not None and draws[slot]:
+                    self._place_bitmap(raw, out[slot], draws[slot])
+                    continue
                 # Enough pixels for the smallest crop, or for a well antialiased resize.
                 needed = (
                     size / area**0.5 if draws[slot] else 2 * size / (self.view.center_crop or 1)
@@ -104,6 +109,16 @@ class Renderer:
             height, width, _ = pixels.shape
             top, left, h, w = crops.random_box(height, width, self.settings.min_crop_area, draws)
             crops.resize_into(pixels[top : top + h, left : left + w], out)
+
+    def _place_bitmap(self, raw: np.ndarray, out: np.ndarray, draws: list[float]) -> None:
+        """Turns the small crop upright and to RGB, rather than the whole bottom-up BGR image."""
+        height, width, _ = raw.shape
+        top, left, h, w = crops.random_box(height, width, self.settings.min_crop_area, draws)
+        crop = cv2.flip(raw[height - top - h : height - top, left : left + w], 0)
+        crop = cv2.cvtColor(
+            crop, cv2.COLOR_BGR2RGB if self.view.channels == 3 else cv2.COLOR_BGR2GRAY
+        )
+        crops.resize_into(crop, out)
 
     @contextlib.contextmanager
     def _skipping(self, example: int, slot: int, failed: list[int]) -> Iterator[None]:

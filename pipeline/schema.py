@@ -122,3 +122,22 @@ def describe(field: dataclasses.Field[Any]) -> str:
     choices = [f"One of: {', '.join(typing.get_args(kind))}." for kind in literals]
     default = [] if field.default is None else [f"Default: {str(plain(field.default)).lower()}."]
     return " ".join([field.metadata["doc"], *choices, *default])
+
+
+def fixed(settings: Any) -> dict[str, Any]:
+    """The plain values of the settings that a resume may not change."""
+    fields = (field for field in dataclasses.fields(settings) if not field.metadata["resumable"])
+    return {field.name: plain(getattr(settings, field.name)) for field in fields}
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A phrase for each key that both have, with different values."""
+    phrases = []
+    for name, new in now.items():
+        old = before.get(name, new)
+        if name == "classes" and set(old) != set(new):
+            gone, added = sorted(set(old) - set(new)), sorted(set(new) - set(old))
+            phrases.append(f"classes removed: {gone[:5]}, added: {added[:5]}")
+        elif old != new:
+            phrases.append(f"{name} was {str(old)[:200]}, and is now {str(new)[:200]}")
+    return phrases

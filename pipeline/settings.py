@@ -11,10 +11,15 @@ class DataSettings:
     """Which data, and how its labels are read."""
 
     data: str | None = setting(
-        None, "The data: a folder or a file, or 'sample'. See docs/data.md.", resumable=True
+        None,
+        "A folder or a file, gs://BUCKET/PATH, tfds:NAME or 'sample'. See docs/data.md.",
+        resumable=True,
     )
     task: Literal["classification", "regression"] | None = setting(
         None, "What the targets are. By default, what they look like."
+    )
+    target_columns: tuple[str, ...] | None = setting(
+        None, "The columns of a CSV or Parquet file that hold the targets, if that is unclear."
     )
     holdout: float = setting(
         0.1,
@@ -23,7 +28,9 @@ class DataSettings:
         below=1,
     )
     cache_dir: str | None = setting(
-        None, "Where indexes are kept. By default ~/.cache/resnet-trainer.", resumable=True
+        None,
+        "Where indexes, conversions and downloads are kept. By default ~/.cache/resnet-trainer.",
+        resumable=True,
     )
 
 
@@ -81,3 +88,26 @@ class InputSettings(DataSettings):
         at_least=0,
         at_most=1,
     )
+    randaugment: float = setting(
+        0.0, "RandAugment's magnitude; 0 for none.", at_least=0, at_most=10
+    )
+    randaugment_ops: int = setting(
+        2, "Operations that RandAugment draws, each applied half the time.", at_least=1, at_most=16
+    )
+    color_jitter: float = setting(
+        0.0, "Largest change of brightness, contrast and saturation.", at_least=0, at_most=1
+    )
+    random_erasing: float = setting(
+        0.0, "Share of the images in which a box turns to noise.", at_least=0, at_most=1
+    )
+    mixup: float = setting(0.0, "Mixup's alpha; 0 for none.", at_least=0, at_most=2)
+    cutmix: float = setting(
+        0.0,
+        "CutMix's alpha; 0 for none. With mixup, each gets half the pairs.",
+        at_least=0,
+        at_most=2,
+    )
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)

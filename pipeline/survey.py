@@ -55,6 +55,9 @@ def suit(settings: Any, dataset: Dataset) -> Any:
     )
     if settings.channels != native and {settings.channels, native} != {1, 3}:
         raise InputError(f"channels is {settings.channels}, but the images have {native}.")
+    ordinary = images[0].dtype == np.uint8 and settings.channels in (1, 3)
+    if (settings.randaugment or settings.color_jitter) and not ordinary:
+        raise InputError("randaugment and color_jitter need 8-bit grey or colour images.")
     resized = settings.crop == "resized"
     size = settings.image_size or min(int(short if resized else long), LARGEST_DEFAULT_SIZE)
     thinned = (image[:: 1 + len(image) // 64, :: 1 + len(image) // 64] for image in images)

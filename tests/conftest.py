@@ -4,6 +4,7 @@ import pytest
 
 from pipeline import machine
 from tests import support
+from tests.bucket import serve
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "-1", "NO_GCE_CHECK": "true"}
 machine.import_tensorflow()
@@ -29,3 +30,10 @@ def photos(tmp_path_factory):
     support.write_folders(root / "train", support.examples(20))
     support.write_folders(root / "val", support.examples(7, "test"))
     return root
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    with serve() as proxy:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{proxy.server_port}")
+        yield proxy

@@ -121,3 +121,12 @@ def copy_weights(ours, stock):
     assert len(named) == len(ours.weights)
     for weight in ours.weights:
         named[weight.path.removeprefix("model/")].assign(weight.numpy())
+
+
+def content(split):
+    """The (target, encoded image) pairs of a split, in no particular order."""
+    return sorted((split.targets[n].tolist(), split.read(n)) for n in range(len(split)))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.errors import Stopped
-from pipeline.sheet import contact_sheet
 from trainer import checkpoint
 from trainer.board import Board
 from trainer.console import Console
@@ -50,12 +49,12 @@ class Logging:
 
 def introduce(run: Run, board: Board, recipe: str) -> None:
     """Writes what does not change: the recipe, the graph and the first training images."""
-    loader, model = run.loaders["train"], run.step.model
-    images = loader.batch(np.arange(GRID_IMAGES))["images"]
+    config, model = run.config, run.step.model
     forward = tf.function(lambda images: model(images, training=False), autograph=False)
-    board.graph(forward.get_concrete_function(tf.TensorSpec([None, *images.shape[1:]])).graph)
-    board.text(run.progress.step, "recipe", recipe)
-    board.image(run.progress.step, "training_images", contact_sheet(images))
+    images = tf.TensorSpec([None, config.image_size, config.image_size, config.channels])
+    board.graph(forward.get_concrete_function(images).graph)
+    board.text(0, "recipe", recipe)
+    board.image(0, "training_images", run.loaders["train"].sheet(GRID_IMAGES))
 
 
 def write_histograms(run: Run, board: Board) -> None:

@@ -1,6 +1,5 @@
 """Every setting of a run. A field is at once a flag, a YAML key and its help."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
@@ -106,6 +105,3 @@ class Config(InputSettings):
     checkpoint_seconds: float = setting(
         120.0, "Seconds between checkpoints; 0 to go by steps alone.", at_least=0, resumable=True
     )
-
-
-LEARNING = tuple(f.name for f in dataclasses.fields(Config) if not f.metadata["resumable"])

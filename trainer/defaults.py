@@ -42,7 +42,7 @@ def resolve(config: Config, dataset: Dataset, devices: Devices, earlier: dict[st
     )
     if run.xla and run.sync_bn:
         raise InputError("XLA cannot compile the all-reduce inside sync_bn. Pass --noxla.")
-    check_batch(run.batch_size, devices.replicas, run.accumulation_steps)
+    check_batch(run.batch_size, devices.replicas, run.accumulation_steps, run.mixes)
     return replace(
         run,
         model=recipes.load_model(run.model),
@@ -52,12 +52,13 @@ def resolve(config: Config, dataset: Dataset, devices: Devices, earlier: dict[st
     )
 
 
-def check_batch(batch_size: int, replicas: int, passes: int) -> None:
+def check_batch(batch_size: int, replicas: int, passes: int, pairs: bool = False) -> None:
     """Every replica must get the same number of images in every pass."""
-    unit = replicas * passes
+    unit = replicas * passes * (2 if pairs else 1)
     if batch_size % unit:
         nearest = max((batch_size + unit // 2) // unit, 1) * unit
         parts = f"{replicas} replicas" + (f" x {passes} accumulation steps" if passes > 1 else "")
+        parts += ", in the pairs that mixup and CutMix need" if pairs else ""
         raise InputError(
             f"A batch of {batch_size} does not divide among {parts}. "
             f"The nearest that does is --batch_size={nearest}."

@@ -64,7 +64,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise InputError(f"{path} is over 1 MiB, which no recipe is.")
-        values = yaml.load(text, _Loader) or {}
+        values = yaml.load(text, _Loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import yaml
 from pipeline import files, schema
 from pipeline.errors import InputError
 from trainer.checkpoint import Checkpoints
-from trainer.config import LEARNING, Config
+from trainer.config import Config
 from trainer.loop import Progress
 
 FORMAT = 1
@@ -42,22 +41,6 @@ class RunFolder:
         if record["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer release. Upgrade to open it.")
         return record if self.result() or self.checkpoints.paths() else {}
-
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keeps other processes out while this one lives."""
-        with contextlib.ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(files.locked(self.path / ".lock", wait=False))
-            except BlockingIOError:
-                raise InputError(
-                    f"Another process is training in {self.path}. Stop it, or choose another "
-                    "--model_dir."
-                ) from None
-            except OSError as error:
-                raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
-            yield
 
     def begin(self, config: Config, data: dict[str, Any], progress: Progress) -> None:
         """Records the run, and forgets what was logged after the checkpoint of `progress`."""
@@ -103,29 +86,10 @@ def _step_of(line: str) -> float:
     return float("inf")
 
 
-def learning_settings(config: Config) -> dict[str, Any]:
-    """The settings that decide what is learned."""
-    settings = schema.plain(config)
-    return {name: settings[name] for name in LEARNING}
-
-
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """A phrase for each key that both have, with different values."""
-    phrases = []
-    for name, new in now.items():
-        old = before.get(name, new)
-        if name == "classes" and set(old) != set(new):
-            gone, added = sorted(set(old) - set(new)), sorted(set(new) - set(old))
-            phrases.append(f"classes removed: {gone[:5]}, added: {added[:5]}")
-        elif old != new:
-            phrases.append(f"{name} was {str(old)[:200]}, and is now {str(new)[:200]}")
-    return phrases
-
-
 def refuse_changes(
     folder: RunFolder, what: str, before: dict[str, Any], now: dict[str, Any]
 ) -> None:
-    if changes := differences(before, now):
+    if changes := schema.differences(before, now):
         raise InputError(
             f"{folder.path} holds a run with {what}: {'; '.join(changes)}. Choose another "
             f"--model_dir for a new run, or go on with --config={folder.path / 'config.yaml'}."

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from pipeline import mixing
 from pipeline.survey import Preprocessing
 from trainer import optimizers
 from trainer.collectives import all_reduce
@@ -91,14 +92,18 @@ class Step:
 
     def _backward(self, batch: dict[str, tf.Tensor]) -> list[tf.Tensor]:
         """This slice's part of each mean gradient, then of the vector of mean metrics."""
-        config = self.config
+        config, images, targets = self.config, batch["images"], batch["targets"]
+        if config.mixes:
+            images, own = mixing.apply(images, batch["mix"])
         with tf.GradientTape() as tape:
-            outputs = self.model(
-                normalize(batch["images"], Preprocessing.of(config)), training=True
-            )
-            losses, metrics = self.objective.train(
-                outputs, batch["targets"], config.label_smoothing
-            )
+            outputs = self.model(normalize(images, Preprocessing.of(config)), training=True)
+            judged = self.objective.train(outputs, targets, config.label_smoothing)
+            if config.mixes:
+                other = self.objective.train(
+                    outputs, mixing.partners(targets), config.label_smoothing
+                )
+                judged = tf.nest.map_structure(lambda a, b: own * a + (1 - own) * b, judged, other)
+            losses, metrics = judged
             loss = tf.reduce_sum(losses) * (self.loss_scale / config.batch_size)
         gradients = tape.gradient(loss, list(self.weights.values()))
         if self.scaled:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from pipeline import files, schema
 from pipeline.errors import InputError
 from pipeline.index import Dataset
 from pipeline.loader import Loader
@@ -18,7 +19,7 @@ from trainer.evaluation import Evaluator
 from trainer.loop import Callback, run_loop
 from trainer.models import build_model
 from trainer.objective import objective_of
-from trainer.run_folder import RunFolder, learning_settings, refuse_changes
+from trainer.run_folder import RunFolder, refuse_changes
 from trainer.schedule import Plan
 from trainer.state import Run
 from trainer.step import Step
@@ -32,13 +33,11 @@ def run(config: Config, dataset: Dataset) -> dict[str, Any]:
     data = dataset.fingerprint()
     with contextlib.ExitStack() as stack:
         if not folder.result():  # A finished run is only read, and may be read-only.
-            stack.enter_context(folder.claim())
+            stack.enter_context(files.claim(folder.path, "training", "--model_dir"))
         earlier = folder.earlier()
         refuse_changes(folder, "other data", earlier.get("data", {}), data)
         config = defaults.resolve(config, dataset, replicas, earlier.get("settings", {}))
-        refuse_changes(
-            folder, "another recipe", earlier.get("settings", {}), learning_settings(config)
-        )
+        refuse_changes(folder, "another recipe", earlier.get("settings", {}), schema.fixed(config))
         if result := folder.result():
             log.info(
                 "The run in %s has already finished: %s.", folder.path, console.summary(result)
@@ -65,7 +64,7 @@ def assemble(config: Any, dataset: Dataset, replicas: Devices, stack: contextlib
     )
     loaders = {
         name: stack.enter_context(Loader(split, config, share, dataset.skipped[name]))
-        for name, split in (("train", dataset.train), ("validation", dataset.validation))
+        for name, split in dataset.splits.items()
     }
     with replicas.strategy.scope():
         model = build_model(

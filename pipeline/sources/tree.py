@@ -15,6 +15,10 @@ SPLIT_WORDS = {
 }
 
 
+class Unlabelled(InputError):
+    """A source found images but no labels. This is reported if no other source finds any."""
+
+
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is one that operating systems and tools leave about."""
     return name.startswith(".") or name.lower() in _CLUTTER
@@ -28,14 +32,17 @@ def split_word(name: str) -> str | None:
 
 
 def by_split(paths: list[str]) -> dict[str, list[str]]:
-    """Sorts paths into splits by their names. If none names a split, all are for training."""
+    """Sorts paths into splits by their names. Those that name none stand in for training."""
     words = [split_word(path) for path in paths]
     splits = {}
     for split, spellings in SPLIT_WORDS.items():
         best = next((word for word in spellings if word in words), "")
         splits[split] = [path for path, word in zip(paths, words, strict=True) if word == best]
     if not splits["train"]:
-        return {"train": splits["validation"] or paths, "validation": []}
+        unnamed = [path for path, word in zip(paths, words, strict=True) if not word]
+        if not unnamed:
+            return {"train": splits["validation"], "validation": []}
+        splits["train"] = unnamed
     return splits
 
 
@@ -69,6 +76,15 @@ class Tree:
             only = self.only and not folder
             self._near[folder] = Entries([], [self.only]) if only else self._scan(folder)
         return self._near[folder]
+
+    def find(self, pattern: str, folder: str = "", depth: int = 3) -> list[str]:
+        """Files near the top whose names match. Never looks into a long row of class folders."""
+        entries = self.entries(folder)
+        matches = re.compile(pattern, re.IGNORECASE).search
+        found = [os.path.join(folder, name) for name in entries.files if matches(name)]
+        for name in entries.folders if depth and len(entries.folders) <= 16 else ():
+            found += self.find(pattern, os.path.join(folder, name), depth - 1)
+        return found
 
     def walk(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         """Every file below a folder, through symbolic links but never in a circle."""

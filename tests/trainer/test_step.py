@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from benchmarks import ours
 from benchmarks.peers import keras_fit
-from pipeline import datasets
+from pipeline import datasets, mixing
 from tests import support
 from trainer import step
 from trainer.networks import Network, Stage, Stem
@@ -136,3 +136,19 @@ def test_clipping_bounds_the_summed_gradient():
         weight.numpy() - old for weight, old in zip(run.step.weights.values(), before, strict=True)
     ]
     assert float(tf.linalg.global_norm(moves)) == pytest.approx(0.01, rel=1e-2)
+
+
+def test_mixed_pairs_give_the_blended_loss_on_any_number_of_replicas():
+    settings = {"mixup": 1.0, "cutmix": 1.0, "randaugment": 5, "random_erasing": 0.5}
+    run, batches = assemble(xla=True, **settings)
+    batch = run.loaders["train"].batch(np.arange(16))
+    images, own = (tensor.numpy() for tensor in mixing.apply(batch["images"], batch["mix"]))
+    logs = tf.nn.log_softmax(
+        run.step.model((images - run.config.mean) / run.config.std, training=True)
+    )
+    first, second = (
+        logs.numpy()[np.arange(16), batch["targets"][np.arange(16) ^ n]] for n in (0, 1)
+    )
+    losses = advance(run, batches)
+    assert losses[0] == pytest.approx(-np.mean(own * first + (1 - own) * second), abs=1e-4)
+    assert trained(cpu_replicas=4, sync_bn=True, **settings)[0] == pytest.approx(losses, abs=1e-3)

@@ -30,10 +30,6 @@ def stop_at(monkeypatch):
     return train
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
 def test_a_run_learns_and_leaves_its_files(photos):
     config = support.config(
         data=photos,
@@ -64,7 +60,11 @@ def test_a_run_learns_and_leaves_its_files(photos):
     assert best == max(validations, key=lambda line: (line["top1"], -line["loss"]))
 
     settings = yaml.safe_load(Path("run/config.yaml").read_text())
-    assert {name for name, value in settings.items() if value is None} == {"steps", "cache_dir"}
+    assert {name for name, value in settings.items() if value is None} == {
+        "steps",
+        "cache_dir",
+        "target_columns",
+    }
     again = trainer.train(trainer.load_config("run/config.yaml", model_dir="again"))
     assert again["weights_sha256"] == result["weights_sha256"]
 
@@ -119,7 +119,7 @@ def test_changes_are_refused_by_name_and_nothing_is_touched(photos, stop_at, fin
     data = Path(shutil.copytree(photos, "data"))
     config = support.config(data=data, learning_rate=0.01)
     result = trainer.train(config) if finished else stop_at(2, config)
-    before = contents("run")
+    before = support.snapshot("run")
     if finished:
         assert trainer.train(config) == result
     with pytest.raises(InputError, match=r"learning_rate was 0\.01, and is now 0\.02"):
@@ -131,7 +131,7 @@ def test_changes_are_refused_by_name_and_nothing_is_touched(photos, stop_at, fin
     first.unlink()
     with pytest.raises(InputError, match="training examples was 60, and is now 59"):
         trainer.train(config)
-    assert contents("run") == before
+    assert support.snapshot("run") == before
 
 
 def test_a_folder_of_the_users_own_is_not_overwritten(photos):

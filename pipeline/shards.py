@@ -1,0 +1,185 @@
+"""Writes a data set as resized, shuffled TFRecord shards that TFDS can load."""
+
+import io
+import logging
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from pipeline import cache, datasets, decode, files, machine, order, records, schema
+from pipeline.errors import InputError
+from pipeline.index import ArraySplit, Dataset, Split
+from pipeline.listing import in_threads, refuse_if_many
+from pipeline.output import Output
+from pipeline.schema import setting
+from pipeline.settings import DataSettings
+from pipeline.sources import tfds
+from pipeline.sources.tree import Tree
+from pipeline.survey import PHOTO_SIDE
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+NAME = "images"
+RECORD = "prepare.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(DataSettings):
+    """The flags of `pipeline.prepare`."""
+
+    output: str | None = setting(None, "The folder or gs:// path to write to.", resumable=True)
+    short_side: int = setting(256, "Larger images shrink to this short side.", at_least=1)
+    encoding: Literal["jpeg", "bmp"] = setting(
+        "jpeg", "bmp needs no decoding, and about nine times the space."
+    )
+    quality: int = setting(90, "JPEG quality.", at_least=1, at_most=100)
+    shard_size: int = setting(4096, "Images in a shard.", at_least=1)
+
+
+def prepare(settings: PrepareSettings) -> None:
+    """Writes the shards that are still missing, then the index and TFDS's metadata."""
+    if not settings.output:
+        raise InputError("Say where to write, with --output=DIR.")
+    dataset = datasets.open_dataset(settings)
+    if isinstance(train := dataset.train, ArraySplit) and (
+        train.images.dtype != np.uint8 or train.images.shape[3] not in (1, 3)
+    ):
+        raise InputError(
+            "Only 8-bit grey or colour images can be prepared. Train on these as they are."
+        )
+    if settings.data and Path(datasets.locate(settings.output)).is_relative_to(
+        datasets.locate(settings.data)
+    ):
+        raise InputError(f"{settings.output} lies inside the data. Choose a folder beside it.")
+    plan = {"format": FORMAT, **schema.fixed(settings), **dataset.fingerprint()}
+    with Output(settings.output, settings) as output:
+        state = _state(output, plan)
+        if state is None:
+            log.info("%s is already prepared.", settings.output)
+            return
+        output.write_json(tfds.UNFINISHED, state)
+        skipped = {}
+        for name, split in dataset.splits.items():
+            skipped[name] = dataset.skipped[name] + _write_split(
+                name, split, settings, output, state
+            )
+            refuse_if_many(skipped[name], len(split) + len(dataset.skipped[name]))
+        _write_metadata(output, replace(dataset, skipped=skipped), state["shards"])
+        output.write_json(RECORD, plan)
+        output.remove(tfds.UNFINISHED)
+    log.info("Prepared. Train with --data=%s.", settings.output)
+
+
+def _state(output: Output, plan: dict[str, Any]) -> dict[str, Any] | None:
+    """What has been written so far, or None if all has."""
+    state = output.read_json(tfds.UNFINISHED)
+    earlier = state["plan"] if state else output.read_json(RECORD)
+    if earlier is None and not output.is_empty():
+        raise InputError(f"{output.url} is not empty. Choose a new --output.")
+    if changes := schema.differences(earlier or {}, plan):
+        raise InputError(
+            f"{output.url} was prepared otherwise: {'; '.join(changes)}. Choose a new --output."
+        )
+    return state or (None if earlier else {"plan": plan, "shards": {}})
+
+
+def _write_split(
+    name: str, split: Split, settings: PrepareSettings, output: Output, state: dict[str, Any]
+) -> list[str]:
+    """Returns the images that turned out to be unreadable."""
+
+    def record(example: int) -> dict[str, records.Value] | str:
+        try:
+            image = encode(split, example, settings)
+        except decode.Unreadable:
+            return split.name(example)
+        label = split.targets[example].tolist()
+        return {"image": image, "label": label, "file_name": os.fsencode(split.name(example))}
+
+    count, skipped = math.ceil(len(split) / settings.shard_size), []
+    shuffled = order.permutation(0, 0, len(split))
+    with tqdm(
+        desc=name, total=len(split), unit=" images", mininterval=0.1 if os.isatty(2) else 30
+    ) as bar:
+        for number, examples in enumerate(np.array_split(shuffled, count) if count else ()):
+            shard = f"{NAME}-{name}.tfrecord-{number:05}-of-{count:05}"
+            if shard in state["shards"] and (output.folder / shard).exists():
+                bar.update(len(examples))
+            else:
+                unreadable = []
+                with files.atomic(output.folder / shard) as file:
+                    for found in in_threads(record, examples.tolist(), 2 * machine.cores() + 4):
+                        if isinstance(found, str):
+                            unreadable.append(found)
+                        else:
+                            records.write(file, found)
+                        bar.update()
+                output.publish(shard)
+                written = len(examples) - len(unreadable)
+                state["shards"][shard] = {"split": name, "examples": written, "skipped": unreadable}
+                output.write_json(tfds.UNFINISHED, state)
+            skipped += state["shards"][shard]["skipped"]
+    return skipped
+
+
+def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
+    """One image, upright and no larger than asked. Small ones lose nothing, as PNG."""
+    if isinstance(split, ArraySplit):
+        pixels = split.images[split.rows[example]]
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    else:
+        image = decode.decode(split.read(example), 2 * settings.short_side)
+    small, scale = min(image.size) < PHOTO_SIDE, settings.short_side / min(image.size)
+    if scale < 1:
+        size = round(image.width * scale), round(image.height * scale)
+        image = image.resize(size, Image.Resampling.BICUBIC)
+    file = io.BytesIO()
+    if small or max(image.size) > 65_000:  # JPEG's sides end there.
+        image.save(file, "PNG")
+    elif settings.encoding == "bmp":
+        image.convert("RGB").save(file, "BMP")
+    else:
+        image.save(file, "JPEG", quality=settings.quality)
+    return file.getvalue()
+
+
+def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> None:
+    library, folder = tfds.library(), output.folder
+    kinds = library.features
+    label = (
+        kinds.ClassLabel(names=source.classes)
+        if source.classes
+        else kinds.Tensor(shape=(source.outputs,), dtype=np.float32)
+    )
+    features = kinds.FeaturesDict(
+        {"image": kinds.Image(), "label": label, "file_name": kinds.Text()}
+    )
+    sizes = {name: (folder / name).stat().st_size for name in sorted(shards)}
+    splits = [
+        library.core.SplitInfo(
+            split, [shards[name]["examples"] for name in own], sum(sizes[name] for name in own)
+        )
+        for split in source.splits
+        if (own := [name for name in sizes if shards[name]["split"] == split])
+    ]
+    library.folder_dataset.write_metadata(
+        data_dir=folder,
+        features=features,
+        split_infos=splits,
+        supervised_keys=("image", "label"),
+        check_data=False,
+    )
+    written = tfds.read_folder(Tree(str(folder)), "", None)
+    with files.atomic(folder / tfds.INDEX) as file:
+        cache.store_index(
+            file, replace(written, classes=source.classes, skipped=source.skipped), sizes
+        )
+    for name in {path.name for path in folder.glob("[!.]*")} - {*sizes, tfds.UNFINISHED}:
+        output.publish(name)

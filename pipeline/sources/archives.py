@@ -1,0 +1,63 @@
+"""Zip files and compressed tars, which are unpacked once into the cache and then detected anew."""
+
+import functools
+import gzip
+import itertools
+import lzma
+import re
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path
+
+from pipeline import cache, files
+from pipeline.errors import InputError
+from pipeline.settings import DataSettings
+from pipeline.sources.tree import Tree
+
+_SUFFIX = r"\.(zip|tgz|tar\.(gz|bz2|xz))$"
+_DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    lzma.LZMAError,
+    zlib.error,
+    EOFError,
+)
+
+
+def unpack(tree: Tree, settings: DataSettings) -> Path | None:
+    sources = tree.find(_SUFFIX, depth=1)
+    if not sources:
+        return None
+
+    def convert(folder: Path) -> None:
+        for name in sources:
+            stem = re.sub(_SUFFIX, "", name, flags=re.IGNORECASE)
+            try:
+                _unpack(tree.path(name), folder, stem, alone=len(sources) == 1)
+            except (*_DAMAGE, RuntimeError) as error:  # The last is for a password.
+                raise InputError(f"Cannot unpack {tree.path(name)}: {error}.") from None
+
+    return cache.converted(tree, settings, sources, convert)
+
+
+def _unpack(path: str, folder: Path, stem: str, alone: bool) -> None:
+    """Several archives, such as `train.zip` and `val.zip`, get a folder each."""
+    target = folder if alone else folder / stem
+    if path.lower().endswith(".zip"):
+        with zipfile.ZipFile(path) as archive:
+            files.require_space(folder, sum(member.file_size for member in archive.infolist()))
+            archive.extractall(target)  # It drops any part of a name that would lead outside.
+        return
+    with tarfile.open(path) as tar:
+        names = [member.name for member in itertools.islice(tar, 16)]
+        if not any(re.search(r"\.(cls|tar)$|ILSVRC2012_val_", name) for name in names):
+            tar.extractall(target, filter="data")
+            return
+        # WebDataset's and ImageNet's labels depend on the tar, so it stays one.
+        assert tar.fileobj
+        tar.fileobj.seek(0)
+        (folder / stem).parent.mkdir(exist_ok=True)
+        with files.atomic(folder / f"{stem}.tar") as file:
+            file.writelines(iter(functools.partial(tar.fileobj.read, 2**20), b""))

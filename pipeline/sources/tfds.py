@@ -1,0 +1,88 @@
+"""TFDS: `tfds:NAME`, which TFDS downloads and prepares, and its folders, read in place."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pipeline import cache, machine
+from pipeline.errors import InputError
+from pipeline.index import Dataset
+from pipeline.settings import DataSettings
+from pipeline.sources import tfrecords
+from pipeline.sources.tree import Tree, by_split
+
+SCHEME = "tfds:"
+INDEX = "index.npz"  # `pipeline.prepare` leaves one beside its shards,
+UNFINISHED = "prepare.unfinished.json"  # and this until it has written them all.
+
+
+def library() -> Any:
+    """TFDS, imported only when it is needed, because that takes seconds."""
+    machine.import_tensorflow()
+    import tensorflow_datasets
+
+    return tensorflow_datasets
+
+
+def fetch(name: str) -> str:
+    """The folder of a TFDS data set, under TFDS_DATA_DIR, prepared first if need be."""
+    try:
+        builder = library().builder(name.removeprefix(SCHEME))
+        if not builder.is_prepared():
+            builder.download_and_prepare(file_format="tfrecord")
+    except Exception as error:  # Each data set's own code may raise anything.
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        reason = " ".join(line for line in lines if not line.startswith("- "))
+        raise InputError(f"TFDS cannot provide {name}: {reason[:600]}") from None
+    return str(builder.data_dir)
+
+
+def read(tree: Tree, settings: DataSettings) -> Dataset | None:
+    if UNFINISHED in tree.entries().files:
+        raise InputError(f"{tree.root} is only partly prepared. Run pipeline.prepare again.")
+    found = [os.path.dirname(path) for path in tree.find(r"^dataset_info\.json$")]
+    found = [folder for folder in found if "features.json" in tree.entries(folder).files]
+    if len(found) > 1:
+        raise InputError(f"{tree.root} has several data sets. Pass one: {', '.join(found)}.")
+    if not found:
+        return None
+    stored = cache.load_index(Path(tree.path(found[0]), INDEX), tree.path(found[0]).rstrip("/"))
+    if stored and _holds(stored[1], tree, found[0]):
+        return stored[0]
+    return read_folder(tree, found[0], settings.task)
+
+
+def _holds(sizes: dict[str, int], tree: Tree, folder: str) -> bool:
+    """Goes by sizes alone, since the index travels with copies of its shards."""
+    paths = {tree.watch(os.path.join(folder, name)): size for name, size in sizes.items()}
+    return all(os.path.exists(path) and os.path.getsize(path) == n for path, n in paths.items())
+
+
+def read_folder(tree: Tree, folder: str, task: str | None) -> Dataset:
+    tfds, path = library(), tree.path(folder)
+    for name in tree.entries(folder).files:
+        tree.watch(os.path.join(folder, name))
+    try:
+        info = tfds.builder_from_directory(path).info
+    except Exception as error:  # From JSON, protobuf or a feature's own parser.
+        raise InputError(f"TFDS cannot open {path}: {str(error)[:300]}") from None
+    if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
+        raise InputError(
+            f"{path} is in {info.file_format.value}. Prepare it with file_format=tfrecord."
+        )
+    features, supervised = dict(info.features.items()), info.supervised_keys or ()
+    ranked = [key for key in (*supervised, "label") if isinstance(key, str) and key in features]
+    images = [key for key in (*ranked, *features) if isinstance(features[key], tfds.features.Image)]
+    targets = [key for key in ranked if key not in images]
+    targets += [key for key, kind in features.items() if isinstance(kind, tfds.features.ClassLabel)]
+    if not images or not targets:
+        raise InputError(f"{path} needs an image and a label, but has: {', '.join(features)}.")
+    splits = {
+        split: [
+            os.path.join(folder, file) for name in names[:1] for file in info.splits[name].filenames
+        ]
+        for split, names in by_split(sorted(info.splits, key=len)).items()
+    }
+    label = features[targets[0]]
+    classes = label.names if isinstance(label, tfds.features.ClassLabel) else ()
+    return tfrecords.read_shards(tree, splits, task, classes, (images[:1], targets[:1]))

@@ -1,0 +1,126 @@
+"""All access to Cloud Storage, through google-cloud-storage, with retries and plain errors."""
+
+import base64
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import google_crc32c
+
+from pipeline.errors import Failure, InputError
+
+SCHEME = "gs://"
+THREADS = 16
+FIRST_CONTACT_SECONDS = 8.0
+RETRY_SECONDS = 300.0
+
+
+class Object(NamedTuple):
+    """`name` is relative to the folder that was listed."""
+
+    name: str
+    size: int
+    crc32c: str
+
+
+class Folder:
+    """A prefix in a bucket. Thread-safe."""
+
+    def __init__(self, url: str) -> None:
+        # Imported here, since they would add half a second to every command.
+        import requests.adapters
+        from google.cloud import storage
+        from google.cloud.storage.retry import DEFAULT_RETRY
+
+        bucket, _, path = url.removeprefix(SCHEME).partition("/")
+        self.url, self._prefix = url.rstrip("/"), path.strip("/") and path.strip("/") + "/"
+        self._retry = DEFAULT_RETRY.with_delay(0.2, 20).with_timeout(RETRY_SECONDS)
+        if not bucket[:1].isalnum() or not bucket[-1].isalnum():
+            raise InputError(f"{url} names no bucket. Write gs://BUCKET/PATH.")
+        with self._errors():
+            client = storage.Client(project=None)
+            if not client._http.is_mtls:  # The default pool holds only 10 connections.
+                client._http.mount("https://", requests.adapters.HTTPAdapter(pool_maxsize=THREADS))
+            self._bucket = client.bucket(bucket)
+            # A short first contact, so that a mistake does not sit through minutes of retries.
+            quick = self._retry.with_timeout(FIRST_CONTACT_SECONDS)
+            list(self._bucket.list_blobs(1, prefix=self._prefix, timeout=5, retry=quick))
+
+    def objects(self) -> Iterator[Object]:
+        """Everything below the folder, over any number of pages."""
+        fields = "items(name,size,crc32c),nextPageToken"
+        with self._errors():
+            for blob in self._bucket.list_blobs(
+                prefix=self._prefix, fields=fields, retry=self._retry
+            ):
+                if not blob.name.endswith("/"):  # The console's stand-in for an empty folder.
+                    yield Object(blob.name.removeprefix(self._prefix), blob.size, blob.crc32c)
+
+    def find(self, name: str) -> Object | None:
+        with self._errors():
+            blob = self._bucket.get_blob(self._prefix + name, retry=self._retry)
+        return blob and Object(name, blob.size, blob.crc32c)
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        """A range as it is stored. The service has a checksum only for the whole object."""
+        download = self._blob(name).download_as_bytes
+        with self._errors():
+            # Retried from outside: the library's own retries miss a body that is cut short.
+            return (
+                length
+                and self._retry(download)(
+                    start=start,
+                    end=start + length - 1,
+                    raw_download=True,
+                    checksum=None,
+                    retry=None,
+                )
+            ) or b""
+
+    def upload(self, path: Path, name: str) -> None:
+        """The object appears only once it is whole, and its checksum agrees."""
+        with self._errors():
+            self._blob(name).upload_from_filename(str(path), checksum="crc32c", retry=self._retry)
+
+    def delete(self, name: str) -> None:
+        from google.api_core.exceptions import NotFound
+
+        with self._errors(), contextlib.suppress(NotFound):
+            self._blob(name).delete(retry=self._retry)
+
+    def _blob(self, name: str) -> Any:
+        return self._bucket.blob(self._prefix + name)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        from google.api_core import exceptions as api
+        from google.auth import exceptions as auth
+        from google.cloud.storage.exceptions import DataCorruption
+        from requests import RequestException
+
+        try:
+            yield
+        except (auth.DefaultCredentialsError, auth.RefreshError, api.Unauthorized):
+            raise InputError(
+                f"No valid credentials for {self.url}. Run 'gcloud auth application-default "
+                "login', set GOOGLE_APPLICATION_CREDENTIALS, or give the pod a service account."
+            ) from None
+        except (api.Forbidden, api.BadRequest) as error:
+            raise InputError(f"Access to {self.url} is refused: {error.message}") from None
+        except api.NotFound:
+            raise InputError(
+                f"The bucket of {self.url}, or an object in it, does not exist."
+            ) from None
+        except (api.GoogleAPIError, auth.TransportError, DataCorruption, RequestException) as error:
+            cause = getattr(error, "cause", None) or error
+            raise Failure(f"{self.url} keeps failing: {str(cause)[:300]}") from error
+
+
+def crc32c(path: Path) -> str:
+    """A file's checksum as the service spells it."""
+    checksum = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum.update(block)
+    return base64.b64encode(checksum.digest()).decode()
