@@ -1,5 +1,6 @@
 """Runs each contender in a process of its own, and installs the peers under `.peers/`."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -12,6 +13,16 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 ENVIRONMENTS = {
     "torch": ["torch==2.14.1", "torchvision==0.29.1", "timm"],
+    # FFCV compiles against Debian's libopencv-dev, libturbojpeg0-dev and pkg-config.
+    "loaders": [
+        "torch==2.14.1",
+        "torchvision==0.29.1",
+        "numba",
+        "opencv-python-headless",
+        "ffcv",
+        "nvidia-dali-cuda130",
+    ],
+    "garden": ["tf-models-official"],
 }
 
 
@@ -55,5 +66,5 @@ def call(environment: str | None, function: str, *arguments: Any, **variables: s
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown, ready for the docs."""
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

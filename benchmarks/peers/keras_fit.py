@@ -47,7 +47,7 @@ def step_times(name: str, size: int, batch: int, classes: int, seconds: float) -
     model.compile(keras.optimizers.SGD(0.01, 0.9), loss)
     ends: list[float] = []
 
-    def on_batch_end(*_: object) -> None:
+    def on_batch_end(batch: int, logs: object) -> None:
         ends.append(time.perf_counter())
         model.stop_training = len(ends) > 4 and ends[-1] - ends[1] > seconds
 

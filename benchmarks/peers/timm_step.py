@@ -45,6 +45,15 @@ def losses(path: str, rates: list[float], weight_decay: float) -> list[float]:
     return found
 
 
+@torch.inference_mode()
+def predict(name: str, path: str) -> list[int]:
+    """The class that published weights give each uint8 image in an `.npy` file."""
+    model = timm.create_model(name, pretrained=True).eval()
+    mean, std = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
+    batches = ((x / 255 - mean) / std for x in torch.from_numpy(np.load(path)).split(16))
+    return torch.cat([model(x.permute(0, 3, 1, 2)).argmax(1) for x in batches]).tolist()
+
+
 def _timm_name(name: str) -> str:
     name = re.sub(r"stage(\d)_block(\d)", lambda m: f"layer{m[1]}/{int(m[2]) - 1}", name)
     for ours, theirs in {
