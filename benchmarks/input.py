@@ -1,6 +1,7 @@
 """The training input beside other loaders, in images/s: python -m benchmarks.input PHOTOS
 
-PHOTOS has full-size JPEGs in class folders. They are copied until there are COUNT.
+PHOTOS has full-size JPEGs in class folders. They are copied until there are COUNT. A second
+argument names a folder in which to keep the copies for the next run.
 """
 
 import os
@@ -16,7 +17,7 @@ from benchmarks.timing import images_per_second
 from pipeline import datasets, inspect, records, shards
 from pipeline.settings import InputSettings
 
-COUNT, ROUNDS, SECONDS, LATENCY = 4000, 2, 4.0, 0.002
+COUNT, ROUNDS, SECONDS, LATENCY = 4000, 2, 3.0, 0.002
 PEERS = "benchmarks.peers.loaders"
 AUGMENTATIONS = {
     "RandAugment, magnitude 7": {"randaugment": 7},
@@ -41,17 +42,19 @@ def ours(data: str, seconds: float, latency: float = 0.0, settings: dict | None 
         )
 
 
-def one_epoch(data: str, cold: bool) -> float:
-    """Every image is read once, from the disk if `cold`."""
+def cached_and_cold(data: str) -> list[float]:
+    """Rates over single epochs, from the page cache and from the disk in turn."""
+    rates = []
     with _loader(data) as loader:
-        for epoch in range(2):
-            os.sync()
-            for path in Path(data).rglob("*.*") if cold and epoch else ():
+        os.sync()
+        for cold in (False, *[False, True] * 3):
+            for path in Path(data).rglob("*.*") if cold else ():
                 with path.open("rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             began = time.perf_counter()
             count = sum(len(b["images"]) for b in loader.iterate(loader.training(0, COUNT)))
-        return count / (time.perf_counter() - began)
+            rates.append(count / (time.perf_counter() - began))
+    return [statistics.median(rates[1::2]), statistics.median(rates[2::2])]
 
 
 def _write(photos: str, work: Path) -> None:
@@ -69,17 +72,10 @@ def _write(photos: str, work: Path) -> None:
             (folder / f"{number}.jpg").write_bytes(images[label])
             with (work / f"{kind}-{number % 8}.tfrecord").open("ab") as file:
                 records.write(file, {"image": images[label], "label": label})
-        harness.call(
-            "loaders", f"{PEERS}:write_ffcv", f"{work}/{kind}", f"{work}/{kind}.beton", "jpg"
-        )
-    harness.call("loaders", f"{PEERS}:write_ffcv", f"{work}/small", f"{work}/raw.beton", "raw")
-    for encoding in ("jpeg", "bmp"):
-        output = f"{work}/{encoding}"
-        shards.prepare(
-            shards.PrepareSettings(
-                data=f"{work}/original", output=output, encoding=encoding, holdout=0
-            )
-        )
+        harness.call("loaders", f"{PEERS}:write_ffcv", f"{work}/{kind}", f"{work}/{kind}.beton")
+    shards.prepare(
+        shards.PrepareSettings(data=f"{work}/original", output=f"{work}/jpeg", holdout=0)
+    )
 
 
 def _median(calls: dict[str, tuple]) -> dict[str, float]:
@@ -90,22 +86,20 @@ def _median(calls: dict[str, tuple]) -> dict[str, float]:
 
 def main(photos: str, work: str) -> None:
     os.environ["XDG_CACHE_HOME"] = work
-    _write(photos, Path(work))
-    for data, kind in (("original", "original"), ("jpeg", "small"), ("bmp", "raw")):
+    if not Path(work, "jpeg").exists():
+        _write(photos, Path(work))
+    for data, kind in (("original", "original"), ("jpeg", "small")):
         path, base = f"{work}/{data}", f"{work}/{kind}"
         calls: dict[str, tuple] = {
             "Ours": (None, "benchmarks.input:ours", path, SECONDS),
             "FFCV": ("loaders", f"{PEERS}:ffcv", f"{base}.beton", SECONDS),
+            "DALI": ("loaders", f"{PEERS}:dali", base, SECONDS),
+            "torchvision": ("loaders", f"{PEERS}:torchvision", base, SECONDS),
+            "Model Garden": ("garden", f"{PEERS}:model_garden", f"{base}-*.tfrecord", SECONDS),
         }
-        if kind != "raw":
-            calls |= {
-                "DALI": ("loaders", f"{PEERS}:dali", base, SECONDS),
-                "torchvision": ("loaders", f"{PEERS}:torchvision", base, SECONDS),
-                "Model Garden": ("garden", f"{PEERS}:model_garden", f"{base}-*.tfrecord", SECONDS),
-            }
         rates = _median(calls | {"Ours, 2 ms a read": (*calls["Ours"], LATENCY)})
-        for name, cold in (("Ours, one epoch, cached", False), ("Ours, one epoch, cold", True)):
-            rates[name] = harness.call(None, "benchmarks.input:one_epoch", path, cold)
+        epochs = harness.call(None, "benchmarks.input:cached_and_cold", path)
+        rates |= zip(("Ours, one epoch, cached", "Ours, one epoch, cold"), epochs, strict=True)
         for name, settings in AUGMENTATIONS.items() if data == "jpeg" else ():
             rates[f"Ours, {name}"] = harness.call(*calls["Ours"], 0, settings)
         size = sum(file.stat().st_size for file in Path(path).rglob("*.*")) / COUNT
@@ -117,4 +111,4 @@ def main(photos: str, work: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], folder)
+        main(sys.argv[1], [*sys.argv, folder][2])

@@ -30,8 +30,8 @@ def exact() -> Iterator[None]:
     """Pillow's full decode and antialiased resize in place of the short cuts."""
     full = decode.decode
 
-    def resize_into(crop: np.ndarray, out: np.ndarray) -> None:
-        out[:] = crops.fit(crop, len(out), 0)
+    def resize_into(crop: np.ndarray, out: np.ndarray, mirror: bool) -> None:
+        out[:] = crops.fit(crop, len(out), 0)[:, :: -1 if mirror else 1]
 
     with (
         mock.patch("pipeline.jpeg.plain_shape", lambda data: None),

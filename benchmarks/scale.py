@@ -5,7 +5,6 @@ photos in class folders, are written in every layout to count the bytes that an 
 """
 
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -21,12 +20,20 @@ SHARDS, PER_SHARD = 1024, 1251  # 1,281,024 images.
 
 
 def start(data: str) -> list[float]:
-    """Seconds, peak MB and bytes read for all that a run does with its data before training."""
+    """Seconds, CPU seconds, peak MB and bytes read, for opening the data as a run does."""
     process = psutil.Process()
     read, began = process.io_counters().read_chars, time.perf_counter()
+    busy = time.process_time()
     datasets.open_dataset(InputSettings(data=data)).fingerprint()
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return [seconds, peak / 1024, process.io_counters().read_chars - read]
+    seconds = time.perf_counter() - began
+    # Not getrusage, whose peak a child inherits from its parent.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return [
+        seconds,
+        time.process_time() - busy,
+        peak / 1024,
+        process.io_counters().read_chars - read,
+    ]
 
 
 def bytes_read(data: str) -> int:
@@ -100,17 +107,24 @@ def main(photos: str, work: Path) -> None:
             harness.call(None, "benchmarks.scale:start", str(work / name)) for _ in range(2)
         )
         size = sum(path.stat().st_size for path in cache.glob("*/indexes/*"))
-        return [name, f"{first[0]:.1f}", f"{later[0]:.1f}", f"{size / 1e6:.0f}", f"{first[1]:.0f}"]
+        return [name, *(f"{x:.1f}" for x in (*first[:2], later[0], size / 1e6, first[2]))]
 
     _write_tiny(work)
-    header = ["Layout", "First start, s", "Later start, s", "Index, MB", "Peak memory, MB"]
+    header = [
+        "Layout",
+        "First start, s",
+        "CPU, s",
+        "Later start, s",
+        "Index, MB",
+        "Peak memory, MB",
+    ]
     names = [
         "one TFRecords",
+        "TFRecords",
         "WebDataset",
         "official tar",
         "folders",
         "TFRecords x 10",
-        "TFRecords",
     ]
     harness.print_table(header, map(measure, names))
     sizes = harness.call(None, "benchmarks.scale:memory_through_an_epoch", str(work / "TFRecords"))

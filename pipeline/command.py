@@ -25,13 +25,22 @@ def define_flags(settings: type) -> flags.FlagValues:
     return values
 
 
-def run(main: Callable[[dict[str, Any]], object], usage: str, values: flags.FlagValues) -> NoReturn:
-    """Calls `main` with the flags that were given, and exits with the status of its outcome."""
+def run(
+    main: Callable[[dict[str, Any]], object],
+    usage: str,
+    values: flags.FlagValues,
+    takes_arguments: bool = False,
+) -> NoReturn:
+    """Calls `main` with what `parse` finds, and exits with the status of its outcome."""
     show_messages()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: leave(Stopped("Stopped. Run it again to go on.")))
     try:
-        main(_parse(usage, values))
+        given = parse(values, sys.argv[1:], takes_arguments)
+        if given.keys() & {"h", "help"}:
+            _print_help(usage, values)
+        else:
+            main(given)
         leave(None)
     except Failure as failure:
         leave(failure)
@@ -58,23 +67,27 @@ def leave(failure: Failure | None) -> NoReturn:
     os._exit(failure.exit_status if failure else 0)
 
 
-def _parse(usage: str, values: flags.FlagValues) -> dict[str, Any]:
+def parse(
+    values: flags.FlagValues, words: list[str], takes_arguments: bool = False
+) -> dict[str, Any]:
+    """The flags that were given, and the other words under "arguments" if those are allowed."""
     try:
-        extra = values(sys.argv)[1:]
+        extra = values(["", *words])[1:]
     except flags.UnrecognizedFlagError as error:
         nearest = schema.suggest(error.flagname, values)
         raise InputError(f"There is no flag --{error.flagname}. {nearest}") from None
     except flags.Error as error:
         raise InputError(f"{error}. See --help.") from None
-    if values["help"].value:
-        print(usage)
-        for name in sorted(set(values) - {"h", "help"}):
-            print(f"  --{name}\n{flags.text_wrap(values[name].help, indent=' ' * 6)}")
-        leave(None)
-    if extra:
+    if extra and not takes_arguments:
         raise InputError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
     given = {name: values[name].value for name in values if values[name].present}
     for name, value in given.items():
         if value == "":
             raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
-    return given
+    return given | ({"arguments": extra} if takes_arguments else {})
+
+
+def _print_help(usage: str, values: flags.FlagValues) -> None:
+    print(usage)
+    for name in sorted(set(values) - {"h", "help"}):
+        print(f"  --{name}\n{flags.text_wrap(values[name].help, indent=' ' * 6)}")

@@ -27,11 +27,13 @@ def random_box(height: int, width: int, min_area: float, draws: list[float]) -> 
     return (height - h) // 2, (width - w) // 2, h, w
 
 
-def resize_into(crop: np.ndarray, out: np.ndarray) -> None:
+def resize_into(crop: np.ndarray, out: np.ndarray, mirror: bool) -> None:
     """The quick resize of training: bilinear, or by area where that would skip pixels."""
-    size = out.shape[0]
+    size = len(out)
     method = cv2.INTER_AREA if min(crop.shape[:2]) >= 2 * size else cv2.INTER_LINEAR
     cv2.resize(crop, (size, size), dst=out, interpolation=method)
+    if mirror:
+        cv2.flip(out, 1, dst=out)
 
 
 def shift(images: np.ndarray, padding: int, draws: np.ndarray) -> np.ndarray:
@@ -70,12 +72,3 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     if np.atleast_3d(pixels).shape[2] != channels:
         pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if channels == 3 else cv2.COLOR_RGB2GRAY)
     return np.atleast_3d(pixels)
-
-
-def mirror(images: np.ndarray, chosen: np.ndarray) -> None:
-    """Flips the chosen images left to right, in place."""
-    if images.shape[1] < 48:  # One call for each image would cost more than NumPy's slower copy.
-        images[chosen] = images[chosen, :, ::-1]
-    else:
-        for slot in np.flatnonzero(chosen):
-            cv2.flip(images[slot], 1, dst=images[slot])

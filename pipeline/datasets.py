@@ -41,28 +41,33 @@ def locate(data: str) -> str:
     if data == SAMPLE or data.startswith((storage.SCHEME, tfds.SCHEME)):
         return data
     if "://" in data:
-        raise InputError(f"Cannot read {data}: only gs:// is known. Download or mount it first.")
+        raise InputError(f"Cannot reach {data}: only gs:// is known. Mount it as a folder.")
     return os.path.abspath(os.path.expanduser(data))
+
+
+def require(settings: DataSettings) -> str:
+    """`locate`, with the checks that cost nothing."""
+    if settings.data is None:
+        raise InputError("No data was given. Pass --data=PATH.")
+    if os.path.isabs(path := locate(settings.data)) and not os.path.exists(path):
+        raise InputError(f"The data {path} does not exist.")
+    return path
 
 
 def read(settings: DataSettings) -> Dataset:
     """The data as it lies, without a hold-out and without judging it."""
-    if settings.data is None:
-        raise InputError("No data was given. Pass --data=PATH.")
-    if settings.data == SAMPLE:
+    path = require(settings)
+    if path == SAMPLE:
         log.info(
             "This is the built-in sample: 6,000 images of Fashion-MNIST (Zalando Research). "
             "For your own images, pass --data=PATH, with a folder for each class."
         )
         with np.load(Path(__file__).parent / "sample" / "fashion_mnist.npz") as file:
             return arrays.from_arrays(file, settings.task)
-    path = locate(settings.data)
     if path.startswith(tfds.SCHEME):
         path = tfds.fetch(path)
     if path.startswith(storage.SCHEME):
         path = str(staging.stage(path, settings))
-    if not os.path.exists(path):
-        raise InputError(f"The data {path} does not exist.")
     return _read_path(path, settings)
 
 

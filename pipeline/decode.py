@@ -2,7 +2,6 @@
 
 import io
 import re
-import struct
 import warnings
 
 import numpy as np
@@ -60,18 +59,6 @@ def jpeg_segments(data: bytes) -> dict[int, int]:
         segments.setdefault(data[at + 1], at)
         at += 2 + (data[at + 2] << 8 | data[at + 3])
     return segments
-
-
-def bitmap_view(data: bytes) -> np.ndarray | None:
-    """The pixels of a plain 24-bit BMP as they lie: BGR, and from the bottom row up."""
-    if not data.startswith(b"BM") or len(data) < 54:
-        return None
-    start, header, width, height, _, bits, compression = struct.unpack_from("<IIiiHHI", data, 10)
-    stride = (3 * width + 3) // 4 * 4
-    plain = (header, bits, compression) == (40, 24, 0) and min(width, height) > 0
-    if not plain or start + stride * height > len(data) or width * height > MAX_PIXELS:
-        return None
-    return np.ndarray((height, width, 3), np.uint8, data, start, (stride, 3, 1))
 
 
 def decode(data: bytes, min_side: int | None = None) -> Image.Image:

@@ -61,7 +61,7 @@ def claim(folder: Path, doing: str, flag: str) -> Iterator[None]:
             stack.enter_context(locked(folder / ".lock", wait=False))
         except BlockingIOError:
             raise InputError(
-                f"Another process is {doing} in {folder}. Stop it, or choose another {flag}."
+                f"Another process is {doing}. Stop it, or choose another {flag}."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None

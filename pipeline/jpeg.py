@@ -12,7 +12,7 @@ from PIL import Image
 from pipeline import decode
 from pipeline.crops import Box
 
-GROUP = 16  # Crops for each call into TensorFlow, which runs without the interpreter's lock.
+GROUP = 32  # Crops for each call into TensorFlow, which runs without the interpreter's lock.
 _FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
 _EXIF = 0xE1
 

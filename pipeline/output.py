@@ -27,7 +27,7 @@ class Output:
                 raise InputError(f"{self.url} is not empty. Choose a new --output.")
             staging.mirror(self._remote, objects, self.folder)
         else:
-            self._stack.enter_context(files.claim(self.folder, "preparing", "--output"))
+            self._stack.enter_context(files.claim(self.folder, f"preparing {self.url}", "--output"))
         return self
 
     def __exit__(self, *_: object) -> None:

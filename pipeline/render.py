@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from pipeline import augment, crops, decode, jpeg, machine, order
@@ -20,6 +20,16 @@ log = logging.getLogger(__name__)
 _REPLACEMENTS = 32
 
 
+class Crop(NamedTuple):
+    """The random numbers of one resized crop."""
+
+    draws: list[float]
+    mirror: bool
+
+
+Plans = Sequence[Crop | None]  # None stands for `crops.fit`.
+
+
 class Renderer:
     """Fills arrays [n, size, size, channels] with the images of one split. Thread-safe."""
 
@@ -27,98 +37,93 @@ class Renderer:
         self.split, self.settings, self.view = split, settings, Preprocessing.of(settings)
         self.dtype = split.images.dtype if isinstance(split, ArraySplit) else np.dtype(np.uint8)
         self.skipped = dict.fromkeys(skipped)
+        self.on_skip: Callable[[str], None] = lambda name: None
         self._listed = len(split) + len(skipped)
-        # Many threads wait for the disk, but only one for each core computes.
+        # Many threads wait for the disk, but only one for each core holds a whole decoded photo.
         self._cores = threading.Semaphore(machine.cores())
 
     def training(self, samples: np.ndarray, examples: np.ndarray, out: np.ndarray) -> None:
         """Augmented images. An unreadable entry of `examples` is replaced, in place."""
         settings, seed = self.settings, self.settings.seed
         draws = order.uniform(seed, Purpose.CROP, samples, crops.DRAWS)
-        for slot in self._render(examples, out, draws if settings.crop == "resized" else None):
-            self._replace(*(array[slot : slot + 1] for array in (samples, examples, out, draws)))
+        flips = order.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5 * bool(settings.flip)
+        resized = settings.crop == "resized"
+        plans = [*map(Crop, draws.tolist(), flips.tolist())] if resized else [None] * len(out)
+        for slot in self._render(examples, out, plans):
+            one = slice(slot, slot + 1)
+            self._replace(samples[one], examples[one], out[one], plans[one])
         if settings.crop == "pad" and settings.crop_padding:
             out[:] = crops.shift(out, settings.crop_padding, draws[:, :2])
-        if settings.flip:
-            crops.mirror(out, order.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5)
+        if not resized:
+            out[flips] = out[flips, :, ::-1]
         augment.apply(out, samples, settings)
 
     def scoring(self, examples: np.ndarray, out: np.ndarray, weights: np.ndarray) -> None:
         """Images as a trained model sees them. An unreadable one gets the weight 0."""
-        failed = self._render(examples, out, None)
+        failed = self._render(examples, out, [None] * len(out))
         out[failed], weights[failed] = 0, 0
 
     def _replace(
-        self, sample: np.ndarray, example: np.ndarray, out: np.ndarray, draws: np.ndarray
+        self, sample: np.ndarray, example: np.ndarray, out: np.ndarray, plan: Plans
     ) -> None:
         choices = order.hashes(self.settings.seed, Purpose.REPLACEMENT, sample, _REPLACEMENTS)
         for choice in choices[0] % len(self.split):
             example[0] = choice
-            if not self._render(example, out, draws if self.settings.crop == "resized" else None):
+            if not self._render(example, out, plan):
                 return
         refuse_if_many(list(self.skipped), 0)
 
-    def _render(self, examples: np.ndarray, out: np.ndarray, draws: np.ndarray | None) -> list[int]:
-        """Random resized crops, or `crops.fit` without `draws`. Returns the slots that failed."""
-        split, rows = self.split, [None] * len(out) if draws is None else draws.tolist()
+    def _render(self, examples: np.ndarray, out: np.ndarray, plans: Plans) -> list[int]:
+        """Returns the slots that failed."""
+        split = self.split
         if isinstance(split, FileSplit):
-            return self._render_files(split, examples.tolist(), out, rows)
+            return self._render_files(split, examples.tolist(), out, plans)
         images = split.images[split.rows[examples]]
-        if images.shape == out.shape and draws is None and self.view.center_crop in (0, 1):
+        if images.shape == out.shape and not plans[0] and self.view.center_crop in (0, 1):
             out[:] = images
         else:
-            for image, target, row in zip(images, out, rows, strict=True):
-                self._place(image, target, row)
+            for image, target, plan in zip(images, out, plans, strict=True):
+                self._place(image, target, plan)
         return []
 
     def _render_files(
-        self, split: FileSplit, examples: list[int], out: np.ndarray, draws: list
+        self, split: FileSplit, examples: list[int], out: np.ndarray, plans: Plans
     ) -> list[int]:
-        size, area = self.view.image_size, self.settings.min_crop_area
         failed: list[int] = []
-        encoded, jobs = {}, {}
-        for slot, example in enumerate(examples):
+        jobs = {}
+        for slot, (example, plan) in enumerate(zip(examples, plans, strict=True)):
             with self._skipping(example, slot, failed):
-                encoded[slot] = data = split.read(example)
-                if draws[slot] and (shape := jpeg.plain_shape(data)):
-                    jobs[slot] = data, crops.random_box(*shape, area, draws[slot])
-        with self._cores:
-            quick = jpeg.decode_crops(jobs, size, self.view.channels)
-            for slot, data in encoded.items():
-                if slot in quick:
-                    crops.resize_into(quick[slot], out[slot])
-                    continue
-                if (raw := decode.bitmap_view(data)) is not None and draws[slot]:
-                    self._place_bitmap(raw, out[slot], draws[slot])
-                    continue
-                # Enough pixels for the smallest crop, or for a well antialiased resize.
-                needed = (
-                    size / area**0.5 if draws[slot] else 2 * size / (self.view.center_crop or 1)
-                )
+                data = split.read(example)
+                if plan and (shape := jpeg.plain_shape(data)):
+                    jobs[slot] = data, self._box(shape, plan)
+                else:
+                    self._decode(data, out[slot], plan)
+        quick = jpeg.decode_crops(jobs, self.view.image_size, self.view.channels)
+        for slot, (data, _) in jobs.items():
+            if slot in quick and (plan := plans[slot]):
+                crops.resize_into(quick[slot], out[slot], plan.mirror)
+            else:
                 with self._skipping(examples[slot], slot, failed):
-                    self._place(
-                        np.asarray(decode.decode(data, int(needed))), out[slot], draws[slot]
-                    )
+                    self._decode(data, out[slot], plans[slot])
         return failed
 
-    def _place(self, pixels: np.ndarray, out: np.ndarray, draws: list[float] | None) -> None:
-        pixels = crops.with_channels(pixels, self.view.channels)
-        if draws is None:
-            out[:] = crops.fit(pixels, self.view.image_size, self.view.center_crop)
-        else:
-            height, width, _ = pixels.shape
-            top, left, h, w = crops.random_box(height, width, self.settings.min_crop_area, draws)
-            crops.resize_into(pixels[top : top + h, left : left + w], out)
+    def _decode(self, data: bytes, out: np.ndarray, plan: Crop | None) -> None:
+        view = self.view
+        # Enough pixels for the smallest crop, or for a well antialiased resize.
+        scale = self.settings.min_crop_area**-0.5 if plan else 2 / (view.center_crop or 1)
+        with self._cores:
+            self._place(np.asarray(decode.decode(data, int(scale * view.image_size))), out, plan)
 
-    def _place_bitmap(self, raw: np.ndarray, out: np.ndarray, draws: list[float]) -> None:
-        """Turns the small crop upright and to RGB, rather than the whole bottom-up BGR image."""
-        height, width, _ = raw.shape
-        top, left, h, w = crops.random_box(height, width, self.settings.min_crop_area, draws)
-        crop = cv2.flip(raw[height - top - h : height - top, left : left + w], 0)
-        crop = cv2.cvtColor(
-            crop, cv2.COLOR_BGR2RGB if self.view.channels == 3 else cv2.COLOR_BGR2GRAY
-        )
-        crops.resize_into(crop, out)
+    def _place(self, pixels: np.ndarray, out: np.ndarray, plan: Crop | None) -> None:
+        pixels = crops.with_channels(pixels, self.view.channels)
+        if plan:
+            top, left, h, w = self._box(pixels.shape, plan)
+            crops.resize_into(pixels[top : top + h, left : left + w], out, plan.mirror)
+        else:
+            out[:] = crops.fit(pixels, self.view.image_size, self.view.center_crop)
+
+    def _box(self, shape: tuple[int, ...], plan: Crop) -> crops.Box:
+        return crops.random_box(shape[0], shape[1], self.settings.min_crop_area, plan.draws)
 
     @contextlib.contextmanager
     def _skipping(self, example: int, slot: int, failed: list[int]) -> Iterator[None]:
@@ -128,5 +133,6 @@ class Renderer:
             failed.append(slot)
             if (name := self.split.name(example)) not in self.skipped:
                 self.skipped[name] = None
+                self.on_skip(name)
                 log.warning("Skipping %s: %s.", name, error)
             refuse_if_many(list(self.skipped), self._listed)

@@ -130,7 +130,9 @@ def fixed(settings: Any) -> dict[str, Any]:
     return {field.name: plain(getattr(settings, field.name)) for field in fields}
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def differences(
+    before: dict[str, Any], now: dict[str, Any], form: str = "was {}, and is now {}"
+) -> list[str]:
     """A phrase for each key that both have, with different values."""
     phrases = []
     for name, new in now.items():
@@ -139,5 +141,5 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
             gone, added = sorted(set(old) - set(new)), sorted(set(new) - set(old))
             phrases.append(f"classes removed: {gone[:5]}, added: {added[:5]}")
         elif old != new:
-            phrases.append(f"{name} was {str(old)[:200]}, and is now {str(new)[:200]}")
+            phrases.append(f"{name} {form.format(str(old)[:200], str(new)[:200])}")
     return phrases

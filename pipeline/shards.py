@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -36,9 +36,6 @@ class PrepareSettings(DataSettings):
 
     output: str | None = setting(None, "The folder or gs:// path to write to.", resumable=True)
     short_side: int = setting(256, "Larger images shrink to this short side.", at_least=1)
-    encoding: Literal["jpeg", "bmp"] = setting(
-        "jpeg", "bmp needs no decoding, and about nine times the space."
-    )
     quality: int = setting(90, "JPEG quality.", at_least=1, at_most=100)
     shard_size: int = setting(4096, "Images in a shard.", at_least=1)
 
@@ -103,12 +100,14 @@ def _write_split(
         label = split.targets[example].tolist()
         return {"image": image, "label": label, "file_name": os.fsencode(split.name(example))}
 
+    if not len(split):
+        return []
     count, skipped = math.ceil(len(split) / settings.shard_size), []
     shuffled = order.permutation(0, 0, len(split))
     with tqdm(
         desc=name, total=len(split), unit=" images", mininterval=0.1 if os.isatty(2) else 30
     ) as bar:
-        for number, examples in enumerate(np.array_split(shuffled, count) if count else ()):
+        for number, examples in enumerate(np.array_split(shuffled, count)):
             shard = f"{NAME}-{name}.tfrecord-{number:05}-of-{count:05}"
             if shard in state["shards"] and (output.folder / shard).exists():
                 bar.update(len(examples))
@@ -143,8 +142,6 @@ def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
     file = io.BytesIO()
     if small or max(image.size) > 65_000:  # JPEG's sides end there.
         image.save(file, "PNG")
-    elif settings.encoding == "bmp":
-        image.convert("RGB").save(file, "BMP")
     else:
         image.save(file, "JPEG", quality=settings.quality)
     return file.getvalue()

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ SCHEME = "gs://"
 THREADS = 16
 FIRST_CONTACT_SECONDS = 8.0
 RETRY_SECONDS = 300.0
+_TAIL = ".tail"
 
 
 class Object(NamedTuple):
@@ -80,8 +82,39 @@ class Folder:
 
     def upload(self, path: Path, name: str) -> None:
         """The object appears only once it is whole, and its checksum agrees."""
+        with self._errors(), path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            self._blob(name).upload_from_file(file, size=size, checksum="crc32c", retry=self._retry)
+
+    def write(self, name: str, data: bytes) -> None:
         with self._errors():
-            self._blob(name).upload_from_filename(str(path), checksum="crc32c", retry=self._retry)
+            self._blob(name).upload_from_string(data, checksum="crc32c", retry=self._retry)
+
+    def append(self, path: Path, name: str, start: int, stop: int) -> None:
+        """Makes an object that holds a file's first `start` bytes hold its first `stop`.
+
+        Only the new bytes travel: the service joins them on. A retry finds them already there.
+        """
+
+        def attempt() -> None:
+            blob: Any = self._bucket.get_blob(self._prefix + name, retry=None) if start else None
+            have = blob.size if blob and start <= blob.size <= stop else 0
+            with path.open("rb") as file:
+                file.seek(have)
+                data = file.read(stop - have)
+            if not have:
+                self.write(name, data)
+            elif data:
+                self.write(_TAIL, data)
+                whole = self._blob(name)
+                whole.content_type = blob.content_type
+                whole.compose(
+                    [blob, self._blob(_TAIL)], if_generation_match=blob.generation, retry=None
+                )
+                self.delete(_TAIL)
+
+        with self._errors():
+            self._retry(attempt)()
 
     def delete(self, name: str) -> None:
         from google.api_core.exceptions import NotFound

@@ -51,12 +51,12 @@ def dali(folder: str, seconds: float) -> float:
     return images_per_second(iter(lambda: pipeline.run()[0], None), seconds)
 
 
-def write_ffcv(folder: str, path: str, mode: str) -> None:
+def write_ffcv(folder: str, path: str) -> None:
     """FFCV reads only its own file, so it encodes the images again, at quality 90."""
     from ffcv import fields, writer
     from torchvision.datasets import ImageFolder
 
-    columns = {"image": fields.RGBImageField(mode, jpeg_quality=90), "label": fields.IntField()}
+    columns = {"image": fields.RGBImageField("jpg", jpeg_quality=90), "label": fields.IntField()}
     writer.DatasetWriter(path, columns, num_workers=CORES).from_indexed_dataset(ImageFolder(folder))
 
 

@@ -106,7 +106,7 @@ def test_a_truncated_file_never_passes(format):
     for length in (0, 3, 30, len(data) // 2, len(data) - 300):
         part = data[:length]
         assert not decode.looks_whole(part[:16], part[-512:], length)
-        assert jpeg.plain_shape(part) is None and decode.bitmap_view(part) is None
+        assert jpeg.plain_shape(part) is None
         with pytest.raises(decode.Unreadable):
             decode.decode(part)
 
@@ -124,14 +124,6 @@ def test_a_jpeg_that_fails_leaves_its_neighbours_alone():
     crops = jpeg.decode_crops({0: (broken, box), 1: (data, box)}, 50, 3)
     assert list(crops) == [1]
     assert (crops[1] == jpeg.decode_crops({0: (data, box)}, 50, 3)[0]).all()
-
-
-def test_a_bitmap_is_cropped_as_a_png_is(tmp_path):
-    for format in ("BMP", "PNG"):
-        for label in "ab":
-            support.write(tmp_path / format / label / "x", support.encode(PHOTO, format))
-    bitmap, png = (loader(tmp_path / f, image_size=40).batch(np.arange(20)) for f in ("BMP", "PNG"))
-    assert (bitmap["images"] == png["images"]).all()
 
 
 def test_too_many_pixels_are_refused_from_the_header():

@@ -140,3 +140,22 @@ def test_an_image_that_breaks_later_is_replaced_and_the_rest_stay(tmp_path):
     shutil.rmtree(tmp_path / "Bag")
     with pytest.raises(InputError, match="More than 1 %"), train:
         list(train.iterate(train.training(0, 120)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "scale"), [(1, np.uint8(1)), (2, np.uint8(1)), (6, np.float32(0.01))]
+)
+@pytest.mark.parametrize("crop", ["resized", "none"])
+def test_arrays_of_any_depth_are_flipped_half_the_time(channels, scale, crop):
+    x = (
+        np.random.default_rng(0).integers(0, 256, (1, 9, 9, channels), np.uint8).repeat(2, 0)
+        * scale
+    )
+    train = loader(arrays=(x, [0, 1]), crop=crop, min_crop_area=1, flip=True)
+    images = train.batch(np.arange(100))["images"]
+    flips = order.uniform(0, order.Purpose.FLIP, np.arange(100))[:, 0] < 0.5
+    images[flips] = images[flips, :, ::-1]
+    assert (
+        35 < flips.sum() < 65
+        and np.isclose(images, x[0], atol=1e-5).all(axis=(1, 2, 3)).mean() > 0.9
+    )

@@ -19,9 +19,8 @@ def prepare(data, output="out", **settings):
     return datasets.read(DataSettings(data=output))
 
 
-@pytest.mark.parametrize("encoding", ["jpeg", "bmp"])
-def test_tfds_loads_resized_shuffled_shards(photos, encoding):
-    dataset = prepare(photos, short_side=80, encoding=encoding)
+def test_tfds_loads_resized_shuffled_shards(photos):
+    dataset = prepare(photos, short_side=80)
     library = tfds.library()
     builder = library.builder_from_directory("out")
     assert builder.info.features["label"].names == list(support.CLASSES) == list(dataset.classes)

@@ -7,14 +7,8 @@ import pytest
 from pipeline import datasets, staging, storage
 from pipeline.errors import Failure, InputError
 from pipeline.settings import DataSettings
-from tests import layouts, support
-
-
-def upload(folder, url="gs://bucket/data"):
-    remote = storage.Folder(url)
-    for path in support.snapshot(folder):
-        remote.upload(path, str(path.relative_to(folder)))
-    return remote
+from tests import layouts
+from tests.support import upload
 
 
 def fingerprint(data):
