@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CUDA comes too where there is a card to use it.
 EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
 
-.PHONY: train test lint install constraints
+.PHONY: train test lint install constraints control-plane manifests
 
 train: install
 	$(BIN)/python -m trainer.main --strategy=mirrored $(ARGS)
@@ -29,3 +29,16 @@ constraints: install
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
 		--no-annotate pyproject.toml --output-file constraints.txt
+
+# etcd and Kubernetes from conda-forge, without which one test skips.
+control-plane:
+	test -x .kubernetes/bin/kube-apiserver || micromamba create --quiet --yes --prefix ./.kubernetes \
+		--channel conda-forge etcd 'kubernetes-server=1.34' 'kubernetes-client=1.34'
+
+# Each file's first line holds the command that prints it.
+manifests: install
+	for file in k8s/*.yaml; do \
+		$(BIN)/python -m trainer.launch $$(sed -n '1s/^# python -m trainer.launch //p' $$file) >$$file.new \
+			&& { head -n 1 $$file; cat $$file.new; } >$$file.whole && mv $$file.whole $$file; \
+		rm -f $$file.new; \
+	done

@@ -22,7 +22,8 @@ def assemble(config: Config, dataset: Dataset) -> tuple[Any, Any]:
     from trainer import defaults, devices, training
 
     replicas = devices.set_up(config)
-    config = defaults.resolve(config, dataset, replicas, {})
+    config = defaults.resolve(config, dataset, {})
+    config = defaults.for_devices(config, replicas.replicas, replicas.precision, replicas.on_gpu)
     run = training.assemble(config, dataset, replicas, _OPEN)
     loader = run.loaders["train"]
     return run, loader.iterate(replicas.distribute(loader.training(0, 2**40)))

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import trainer
+from pipeline import storage
 from trainer.networks import Network, Stage, Stem
 
 ROOT = Path(__file__).parent.parent
@@ -106,13 +107,13 @@ def tiny_flags(data, **settings):
     return [f"--{name}={value}" for name, value in (usual | settings).items()]
 
 
-def wait_for(condition, *processes, timeout=180):
+def wait_for(condition, *processes, timeout=180, pause=0.005):
     deadline = time.monotonic() + timeout
     while not condition():
         for process in processes:
             assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def copy_weights(ours, stock):
@@ -130,3 +131,10 @@ def content(split):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def upload(folder, url="gs://bucket/data"):
+    remote = storage.Folder(url)
+    for path in snapshot(folder):
+        remote.upload(path, str(path.relative_to(folder)))
+    return remote

@@ -1,4 +1,4 @@
-"""A distributed ResNet trainer. See docs/python.md for `train`, `Config` and `load_config`."""
+"""A distributed ResNet trainer. See docs/training.md for `train`, `Config` and `load_config`."""
 
 from trainer.api import train
 from trainer.config import Config

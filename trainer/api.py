@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline import command, machine, schema
+from pipeline import command, schema
 from pipeline.errors import InputError
 from trainer.config import Config
 
@@ -20,17 +20,12 @@ def train(
     `keras.datasets` returns it, or a mapping with the keys of an `.npz` file. Raises the
     exceptions of `pipeline.errors` where the command would exit with their status.
     """
+    from trainer import startup
+
     command.show_messages()
     config = schema.parse(Config, schema.plain(config))
     arrays = _named_arrays(data, validation_data)
-
-    from pipeline import datasets
-
-    dataset = datasets.open_dataset(config, arrays)
-    machine.import_tensorflow()
-    from trainer import training
-
-    return training.run(config if arrays is None else replace(config, data=None), dataset)
+    return startup.start(config if arrays is None else replace(config, data=None), arrays)
 
 
 def _named_arrays(data: Any, validation: Any) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +16,7 @@ from trainer.board import Board
 from trainer.console import Console
 from trainer.run_folder import RunFolder
 from trainer.state import Run
+from trainer.team import PATIENCE, Team
 
 GRID_IMAGES = 16
 
@@ -97,22 +99,48 @@ class Saving:
             )
 
 
+def validate(run: Run, team: Team, between_batches: Callable[[], None] = lambda: None) -> bool:
+    """Every `eval_freq` epochs and at the end, all workers score the validation split together."""
+    step = run.progress.step
+    due = run.ended or run.plan.completes(step, run.config.eval_freq)
+    if not due or run.progress.validated == step:
+        return False
+
+    def after_batch() -> None:
+        team.at(f"validating step {step}")
+        between_batches()
+
+    team.at(f"validating step {step}", PATIENCE)
+    run.progress.validation = {"step": step, **run.evaluator(after_batch)}
+    return True
+
+
+def note_progress(run: Run, team: Team) -> None:
+    team.has_stepped = True
+    team.at(f"after step {run.progress.step}")
+
+
 class Validation:
-    """Scores the validation split every `eval_freq` epochs and at the end, and keeps the best."""
+    """The chief's part of `validate`: it records the scores, and keeps the best weights."""
 
     def __init__(
-        self, run: Run, folder: RunFolder, board: Board, console: Console, saving: Saving
+        self,
+        run: Run,
+        team: Team,
+        folder: RunFolder,
+        board: Board,
+        console: Console,
+        saving: Saving,
     ) -> None:
-        self.run, self.folder, self.board, self.console = run, folder, board, console
-        self.saving = saving
+        self.run, self.team, self.folder = run, team, folder
+        self.board, self.console, self.saving = board, console, saving
 
     def __call__(self) -> None:
         run, progress = self.run, self.run.progress
-        due = run.ended or run.plan.completes(progress.step, run.config.eval_freq)
-        if not due or progress.validated == progress.step:
+        if not validate(run, self.team, self.saving.stop_if_asked):
             return
-        scores = run.evaluator(self.saving.stop_if_asked)
-        progress.validation = record = {"step": progress.step, **scores}
+        record = progress.validation
+        scores = {name: value for name, value in record.items() if name != "step"}
         if not scores.pop("examples"):
             return
         if not math.isfinite(scores["loss"]) and not run.ended:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -37,27 +37,30 @@ def weights_sha256(arrays: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def write(path: Path, checkpoint: Checkpoint) -> None:
+def dump(file: BinaryIO, checkpoint: Checkpoint) -> None:
     facts = np.bytes_(json.dumps({"format": FORMAT, **checkpoint.facts}))
-    with files.atomic(path) as file:
-        np.savez(file, allow_pickle=False, facts=facts, **checkpoint.arrays)
+    np.savez(file, allow_pickle=False, facts=facts, **checkpoint.arrays)
+
+
+def load(file: BinaryIO) -> Checkpoint:
+    with np.lib.npyio.NpzFile(file) as archive:
+        arrays = dict(archive)
+    return Checkpoint(json.loads(arrays.pop("facts").item()), arrays)
 
 
 def read(path: Path) -> Checkpoint | None:
     """None, with a message, if the file is damaged."""
     with path.open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file) as archive:
-                arrays = dict(archive)
-            facts = json.loads(arrays.pop("facts").item())
+            checkpoint = load(file)
         except MemoryError:
             raise
         except Exception as error:  # Flipped bits reach zipfile's and NumPy's parsers alike.
-            log.warning("The checkpoint %s is damaged (%s), and is passed over.", path, error)
+            log.warning("The checkpoint %s is damaged (%s), and is passed over.", path.name, error)
             return None
-    if facts["format"] > FORMAT:
+    if checkpoint.facts["format"] > FORMAT:
         raise InputError(f"{path} was written by a newer release. Upgrade to open it.")
-    return Checkpoint(facts, arrays)
+    return checkpoint
 
 
 class Checkpoints:
@@ -96,7 +99,8 @@ class Checkpoints:
 
     def _save(self, checkpoint: Checkpoint, name: str | None) -> None:
         path = self.folder / (name or f"step-{checkpoint.facts['progress']['step']:010}.npz")
-        write(path, checkpoint)
+        with files.atomic(path) as file:
+            dump(file, checkpoint)
         if not name:
             # Any that are newer than this one were found damaged, and must not count as kept.
             kept = [other for other in self.paths() if other <= path][:KEEP]

@@ -66,8 +66,8 @@ class Config(InputSettings):
         "it, float16 on other GPUs and float32 on CPUs.",
     )
 
-    strategy: Literal["auto", "one_device", "mirrored"] = setting(
-        "auto", "Where to run: auto is mirrored if there are several devices.", resumable=True
+    strategy: Literal["auto", "one_device", "mirrored", "multi_worker"] = setting(
+        "auto", "Where to run. All but one_device use every device of every worker.", resumable=True
     )
     cpu_replicas: int = setting(
         1, "Logical CPU devices, where there is no GPU.", at_least=1, at_most=256, resumable=True
@@ -84,8 +84,21 @@ class Config(InputSettings):
         resumable=True,
     )
 
+    hang_timeout: float = setting(
+        600.0,
+        "Seconds without progress after which all workers exit. Start-up gets ten times as long.",
+        at_least=1,
+        resumable=True,
+    )
+    join_timeout: float | None = setting(
+        None,
+        "Seconds to wait for the other workers. By default hang_timeout.",
+        above=0,
+        resumable=True,
+    )
+
     model_dir: str | None = setting(
-        None, "The run's folder. By default runs/<recipe>.", resumable=True
+        None, "The run's folder, or gs://BUCKET/PATH. By default runs/<recipe>.", resumable=True
     )
     log_steps: int | None = setting(
         None,

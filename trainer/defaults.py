@@ -1,6 +1,5 @@
 """Fills in the settings that depend on the data, the devices or each other, and checks the rest."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,6 @@ from pipeline.errors import InputError
 from pipeline.index import Dataset
 from trainer import recipes
 from trainer.config import Config
-from trainer.devices import Devices
 from trainer.schedule import Plan
 
 # Measured rather than chosen, so a resume keeps the run's own values.
@@ -19,11 +17,14 @@ _WEIGHT_DECAY = {"sgd": 1e-4, "adam": 0.0, "adamw": 0.05}
 
 def model_dir(config: Config) -> str:
     """The run's folder, in a form that means the same from any working folder."""
-    return os.path.abspath(os.path.expanduser(config.model_dir or "runs/default"))
+    return datasets.locate(f"{config.model_dir or 'runs/default'}/").rstrip("/") or "/"
 
 
-def resolve(config: Config, dataset: Dataset, devices: Devices, earlier: dict[str, Any]) -> Any:
-    """`config` with every setting decided. `earlier` holds the settings of the run to resume."""
+def resolve(config: Config, dataset: Dataset, earlier: dict[str, Any]) -> Any:
+    """`config` with all decided but what `for_devices` decides.
+
+    `earlier` holds the settings of the run to resume.
+    """
     inherited = {name: earlier[name] for name in _INHERITED if name in earlier}
     inherited = {name: tuple(v) if isinstance(v, list) else v for name, v in inherited.items()}
     run = survey.suit(survey.fill(config, **inherited), dataset)
@@ -31,8 +32,6 @@ def resolve(config: Config, dataset: Dataset, devices: Devices, earlier: dict[st
         run,
         optimizer="sgd" if dataset.classes else "adam",
         epochs=90.0 if len(dataset.train) >= 100_000 else 30.0,
-        precision=devices.precision,
-        xla=devices.on_gpu and not run.sync_bn,
     )
     run = survey.fill(
         run,
@@ -42,7 +41,6 @@ def resolve(config: Config, dataset: Dataset, devices: Devices, earlier: dict[st
     )
     if run.xla and run.sync_bn:
         raise InputError("XLA cannot compile the all-reduce inside sync_bn. Pass --noxla.")
-    check_batch(run.batch_size, devices.replicas, run.accumulation_steps, run.mixes)
     return replace(
         run,
         model=recipes.load_model(run.model),
@@ -50,6 +48,11 @@ def resolve(config: Config, dataset: Dataset, devices: Devices, earlier: dict[st
         data=run.data and datasets.locate(run.data),
         model_dir=model_dir(run),
     )
+
+
+def for_devices(config: Any, replicas: int, precision: str, on_gpu: bool) -> Any:
+    check_batch(config.batch_size, replicas, config.accumulation_steps, config.mixes)
+    return survey.fill(config, precision=precision, xla=on_gpu and not config.sync_bn)
 
 
 def check_batch(batch_size: int, replicas: int, passes: int, pairs: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from pipeline.errors import InputError
 from pipeline.loader import Share
+from trainer.cluster import Cluster
 from trainer.config import Config
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -22,6 +24,7 @@ class Devices:
     """The replicas of a run. `precision` is the best that all of them support."""
 
     strategy: tf.distribute.Strategy
+    cluster: Cluster
     description: str
     on_gpu: bool
     precision: str
@@ -31,8 +34,9 @@ class Devices:
         return int(self.strategy.num_replicas_in_sync)
 
     def share(self, images: int) -> Share:
-        """How `images` at a time are sliced among the replicas."""
-        return Share(images // self.replicas, self.replicas)
+        """This worker's part of `images` at a time."""
+        workers = self.cluster.size
+        return Share(images // self.replicas, self.replicas // workers, self.cluster.index, workers)
 
     def distribute(self, dataset: tf.data.Dataset) -> tf.distribute.DistributedDataset:
         """Deals a loader's slices to the replicas, and prefetches them onto the devices."""
@@ -41,23 +45,58 @@ class Devices:
         return self.strategy.distribute_datasets_from_function(lambda _: dataset)
 
 
-def set_up(config: Config) -> Devices:
+def local_count(config: Config) -> int:
+    """The devices that this worker brings."""
+    count = len(tf.config.list_physical_devices("GPU")) or config.cpu_replicas
+    return 1 if config.strategy == "one_device" else count
+
+
+def set_up(config: Config, cluster: Cluster = Cluster()) -> Devices:  # noqa: B008
     """Must run before TensorFlow's first operation, which fixes the list of devices."""
     gpus = tf.config.list_physical_devices("GPU")
-    if gpus:
-        names = [f"/GPU:{number}" for number in range(len(gpus))]
-    else:
+    if not gpus:
         refuse_idle_gpu()
-        names = _logical_cpus(config.cpu_replicas)
-    if config.strategy == "one_device" or (config.strategy == "auto" and len(names) == 1):
-        kind, strategy = "one_device", tf.distribute.OneDeviceStrategy(names[0])
+    if cluster.size > 1:
+        if config.strategy == "one_device" or (not gpus and config.cpu_replicas > 1):
+            raise InputError(
+                "TF_CONFIG names several workers, so leave out --strategy=one_device "
+                "and --cpu_replicas."
+            )
+        kind, strategy = f"multi_worker, {cluster.size} workers", _multi_worker(cluster, len(gpus))
     else:
-        all_reduce = tf.distribute.NcclAllReduce() if gpus else tf.distribute.ReductionToOneDevice()
-        kind, strategy = "mirrored", tf.distribute.MirroredStrategy(names, all_reduce)
+        names = [f"/GPU:{number}" for number in range(len(gpus))] or _logical_cpus(
+            config.cpu_replicas
+        )
+        if config.strategy == "one_device" or (config.strategy == "auto" and len(names) == 1):
+            kind, strategy = "one_device", tf.distribute.OneDeviceStrategy(names[0])
+        else:
+            all_reduce = (
+                tf.distribute.NcclAllReduce() if gpus else tf.distribute.ReductionToOneDevice()
+            )
+            kind, strategy = "mirrored", tf.distribute.MirroredStrategy(names, all_reduce)
     cards = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
     name = cards[0].get("device_name", "GPU") if cards else "CPU"
     description = f"{strategy.num_replicas_in_sync} x {name} ({kind})"
-    return Devices(strategy, description, bool(gpus), best_precision(cards))
+    return Devices(strategy, cluster, description, bool(gpus), best_precision(cards))
+
+
+def _multi_worker(cluster: Cluster, gpus: int) -> tf.distribute.Strategy:
+    spec = tf.train.ClusterSpec({"worker": list(cluster.addresses)})
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        spec,
+        task_type="worker",
+        task_id=cluster.index,
+        num_accelerators={"GPU": gpus},
+        rpc_layer="grpc",
+    )
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        implementation=kinds.NCCL if gpus else kinds.RING
+    )
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    with suppress(ValueError):  # The strategy has replaced the handler, behind Python's back.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+    return strategy
 
 
 def best_precision(cards: list[dict]) -> str:

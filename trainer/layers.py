@@ -31,6 +31,8 @@ class Conv(keras.layers.Layer):
         self.use_bias, self.initializer = bias, initializer
 
     def build(self, shape: tuple[int, ...]) -> None:
+        side = (shape[1] + 2 * self.padding - self.size) // self.stride + 1
+        self.outputs = side * side * self.width
         kernel_shape = (self.size, self.size, shape[-1], self.width)
         self.kernel = self.add_weight(kernel_shape, self.initializer, name="kernel")
         if self.use_bias:

@@ -2,27 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from trainer import schedule
-from trainer.schedule import Plan
+from trainer.schedule import Plan, Progress
 from trainer.step import Step
-
-
-@dataclass
-class Progress:
-    """How far a run has come. A checkpoint holds it, and `step` is the input's whole state."""
-
-    step: int = 0
-    train_seconds: float = 0.0
-    learning_rate: float = 0.0
-    validation: dict[str, Any] = field(default_factory=dict)  # The last one, with its step.
-    best: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def validated(self) -> int:
-        return self.validation.get("step", 0)
 
 
 @dataclass
@@ -41,7 +26,7 @@ class Stopwatch:
             yield batch
 
 
-Callback = Callable[[], None]
+Callback = Callable[[], object]
 
 
 def run_loop(

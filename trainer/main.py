@@ -15,12 +15,20 @@ from pipeline import command
 from trainer import Config, load_config, recipes, train
 
 
+def define_flags() -> flags.FlagValues:
+    values = command.define_flags(Config)
+    flags.DEFINE_string("config", None, f"A YAML file, or: {', '.join(recipes.names())}.", values)
+    return values
+
+
+def pop_recipe(given: dict[str, Any]) -> str | None:
+    """With neither a recipe nor data, the built-in sample."""
+    return given.pop("config", None if "data" in given else "sample")
+
+
 def main(given: dict[str, Any]) -> None:
-    recipe = given.pop("config", None if "data" in given else "sample")
-    train(load_config(recipe, **given))
+    train(load_config(pop_recipe(given), **given))
 
 
 if __name__ == "__main__":
-    values = command.define_flags(Config)
-    flags.DEFINE_string("config", None, f"A YAML file, or: {', '.join(recipes.names())}.", values)
-    command.run(main, __doc__, values)
+    command.run(main, __doc__, define_flags())

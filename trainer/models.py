@@ -130,6 +130,14 @@ def build_model(
     return model
 
 
+def activations(layer: keras.Layer) -> int:
+    """A lower bound on the values that the backward pass keeps for each image."""
+    parts = [*getattr(layer, "chain", ()), *getattr(layer, "projection", ())]
+    # A convolution's output is kept, and with batch norm also the normalised copy.
+    copies = 2 if any(isinstance(part, BatchNorm) for part in parts) else 1
+    return sum(copies * p.outputs if isinstance(p, Conv) else activations(p) for p in parts)
+
+
 def weight_name(weight: keras.Variable) -> str:
     """The name in checkpoints and TensorBoard, such as `stage1_block2/conv1/kernel`."""
     return str(weight.path).removeprefix("model/")

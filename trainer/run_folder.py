@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,18 @@ from pipeline import files, schema
 from pipeline.errors import InputError
 from trainer.checkpoint import Checkpoints
 from trainer.config import Config
-from trainer.loop import Progress
+from trainer.schedule import Progress
 
 FORMAT = 1
 LOGS = ("metrics.jsonl", "validation.jsonl")
-_OURS = ("config.yaml", "result.json", "checkpoints", "tensorboard", *LOGS)
+_OURS = {"config.yaml", "result.json", "checkpoints", "tensorboard", *LOGS}
 
 
 class RunFolder:
     """`run.json` records which run a folder belongs to: its settings and its data."""
 
     def __init__(self, path: str) -> None:
-        self.path = Path(path)
+        self.url, self.path = path, Path(path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def result(self) -> dict[str, Any] | None:
@@ -33,14 +34,25 @@ class RunFolder:
         """The record of the run that must be continued here: none until it has saved something."""
         record = self._read("run.json")
         if record is None:
-            if taken := [name for name in _OURS if (self.path / name).exists()]:
+            if taken := sorted(self._names() & _OURS):
                 raise InputError(
-                    f"{self.path} has a {taken[0]} that no run wrote. Choose another --model_dir."
+                    f"{self.url} has a {taken[0]} that no run wrote. Choose another --model_dir."
                 )
             return {}
         if record["format"] > FORMAT:
-            raise InputError(f"{self.path} was written by a newer release. Upgrade to open it.")
+            raise InputError(f"{self.url} was written by a newer release. Upgrade to open it.")
         return record if self.result() or self.checkpoints.paths() else {}
+
+    def claim(self) -> AbstractContextManager[None]:
+        """Keeps other processes out while this one writes."""
+        return files.claim(self.path, f"training in {self.url}", "--model_dir")
+
+    def refuse_changes(self, what: str, before: dict[str, Any], now: dict[str, Any]) -> None:
+        if changes := schema.differences(before, now):
+            raise InputError(
+                f"{self.url} holds a run with {what}: {'; '.join(changes)}. Choose another "
+                "--model_dir for a new run. Its config.yaml has the settings to go on with."
+            )
 
     def begin(self, config: Config, data: dict[str, Any], progress: Progress) -> None:
         """Records the run, and forgets what was logged after the checkpoint of `progress`."""
@@ -66,13 +78,17 @@ class RunFolder:
     def finish(self, result: dict[str, Any]) -> None:
         self._write("result.json", result)
 
+    def _bytes(self, name: str) -> bytes | None:
+        return (self.path / name).read_bytes() if (self.path / name).exists() else None
+
+    def _names(self) -> set[str]:
+        return {path.name for path in self.path.glob("*")}
+
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
-            return json.loads((self.path / name).read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {self.path / name}: {error}.") from None
+            return None if (content := self._bytes(name)) is None else json.loads(content)
+        except (OSError, json.JSONDecodeError) as error:
+            raise InputError(f"Cannot read {self.url}/{name}: {error}.") from None
 
     def _write(self, name: str, record: dict[str, Any]) -> None:
         files.write_text(self.path / name, json.dumps(record, indent=2) + "\n")
@@ -84,13 +100,3 @@ def _step_of(line: str) -> float:
         if line.endswith("\n"):
             return json.loads(line)["step"]
     return float("inf")
-
-
-def refuse_changes(
-    folder: RunFolder, what: str, before: dict[str, Any], now: dict[str, Any]
-) -> None:
-    if changes := schema.differences(before, now):
-        raise InputError(
-            f"{folder.path} holds a run with {what}: {'; '.join(changes)}. Choose another "
-            f"--model_dir for a new run, or go on with --config={folder.path / 'config.yaml'}."
-        )

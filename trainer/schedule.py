@@ -1,8 +1,8 @@
-"""A run's length in steps and epochs, and the learning rate along it."""
+"""A run's length, how far it has come, and the learning rate along it."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from pipeline.index import Dataset
 from trainer.config import Config
@@ -31,6 +31,21 @@ class Plan:
         """Whether step number `step`, counted from 1, completes a multiple of `epochs`."""
         period = epochs * self.examples
         return bool(period) and step * self.batch_size % period < self.batch_size
+
+
+@dataclass
+class Progress:
+    """How far a run has come. A checkpoint holds it, and `step` is the input's whole state."""
+
+    step: int = 0
+    train_seconds: float = 0.0
+    learning_rate: float = 0.0
+    validation: dict[str, Any] = field(default_factory=dict)  # The last one, with its step.
+    best: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def validated(self) -> int:
+        return self.validation.get("step", 0)
 
 
 def learning_rate(config: Config, done: int, steps: int) -> float:

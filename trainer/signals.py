@@ -10,20 +10,21 @@ from pipeline.errors import Stopped
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[threading.Event]:
-    """Yields an event that a signal sets. A second Ctrl-C does not wait."""
-    requested = threading.Event()
+def deferred(requested: threading.Event) -> Iterator[None]:
+    """Lets a signal only set an event. A second Ctrl-C does not wait."""
+    received: list[int] = []
 
     def handle(number: int, frame: object) -> None:
-        if requested.is_set() and number == signal.SIGINT:
+        if number == signal.SIGINT and number in received:
             command.leave(Stopped("Stopped without saving. The last checkpoint is kept."))
+        received.append(number)
         requested.set()
 
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield requested
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

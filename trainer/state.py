@@ -15,9 +15,9 @@ from trainer import networks
 from trainer.checkpoint import Checkpoint
 from trainer.config import Config
 from trainer.evaluation import Evaluator
-from trainer.loop import Progress, Stopwatch
+from trainer.loop import Stopwatch
 from trainer.models import weight_name
-from trainer.schedule import Plan
+from trainer.schedule import Plan, Progress
 from trainer.step import Step
 
 

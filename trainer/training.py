@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
+import io
 import logging
+import math
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from pipeline import files, schema
-from pipeline.errors import InputError
+from pipeline.errors import Stopped
 from pipeline.index import Dataset
 from pipeline.loader import Loader
-from trainer import callbacks, checkpoint, console, defaults, devices, networks, signals
+from trainer import callbacks, checkpoint, console, defaults, devices, memory, networks, signals
 from trainer.board import Board
 from trainer.config import Config
 from trainer.devices import Devices
@@ -19,40 +22,50 @@ from trainer.evaluation import Evaluator
 from trainer.loop import Callback, run_loop
 from trainer.models import build_model
 from trainer.objective import objective_of
-from trainer.run_folder import RunFolder, refuse_changes
+from trainer.run_folder import RunFolder
 from trainer.schedule import Plan
 from trainer.state import Run
 from trainer.step import Step
+from trainer.team import PATIENCE, Team
 
 log = logging.getLogger(__name__)
 
+_LOST_PEER = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
 
-def run(config: Config, dataset: Dataset) -> dict[str, Any]:
-    """Trains to the end, from the newest checkpoint if there is one, and returns the result."""
-    replicas, folder = devices.set_up(config), RunFolder(defaults.model_dir(config))
-    data = dataset.fingerprint()
-    with contextlib.ExitStack() as stack:
-        if not folder.result():  # A finished run is only read, and may be read-only.
-            stack.enter_context(files.claim(folder.path, "training", "--model_dir"))
-        earlier = folder.earlier()
-        refuse_changes(folder, "other data", earlier.get("data", {}), data)
-        config = defaults.resolve(config, dataset, replicas, earlier.get("settings", {}))
-        refuse_changes(folder, "another recipe", earlier.get("settings", {}), schema.fixed(config))
-        if result := folder.result():
-            log.info(
-                "The run in %s has already finished: %s.", folder.path, console.summary(result)
-            )
-            return result
+
+def run(
+    config: Config, dataset: Dataset, data: dict[str, Any], folder: RunFolder, team: Team
+) -> dict[str, Any] | None:
+    """Trains to the end, from the newest checkpoint if there is one. The chief gets the result."""
+    is_chief = team.cluster.is_chief
+    with _explaining_errors(team, config), contextlib.ExitStack() as stack:
+        replicas = devices.set_up(config, team.cluster)
+        config = defaults.for_devices(
+            config, replicas.replicas, replicas.precision, replicas.on_gpu
+        )
         log.info(_headline(config, dataset, replicas))
         run = assemble(config, dataset, replicas, stack)
-        if saved := folder.checkpoints.latest():
-            run.restore(saved)
-            log.info("Resuming from step %s.", f"{run.progress.step:,}")
-        del saved
-        folder.begin(config, data, run.progress)
-        _train(run, replicas, folder)
-        folder.finish(result := _result(run))
-    log.info("Finished: %s. The run is in %s.", console.summary(result), folder.path)
+        _resume(run, folder, team)
+        _share_skips(run, team)
+        stack.enter_context(signals.deferred(team.stop))
+        if is_chief:
+            folder.begin(config, data, run.progress)
+        validation, between_steps = _callbacks(run, folder, team, stack)
+        validation()  # A signal may have cut the last one short.
+        team.at(f"compiling step {run.progress.step + 1}", PATIENCE)
+        loader, plan = run.loaders["train"], run.plan
+        samples = loader.training(run.progress.step * plan.batch_size, plan.steps * plan.batch_size)
+        batches = loader.iterate(replicas.distribute(samples))
+        run_loop(run.step, batches, plan, run.progress, run.stopwatch, between_steps)
+        team.gather(None)  # Every worker's skips have arrived before this does.
+    if not is_chief:
+        return None
+    folder.finish(result := _result(run))
     return result
 
 
@@ -77,57 +90,68 @@ def assemble(config: Any, dataset: Dataset, replicas: Devices, stack: contextlib
             sync_bn=config.sync_bn,
             zero_init_residual=config.zero_init_residual,
         )
+        if not replicas.on_gpu:
+            memory.check_host(model, config, replicas.replicas, replicas.cluster.size)
         step = Step(model, objective, config, replicas.strategy)
     evaluator = Evaluator(model, objective, loaders["validation"], replicas, config.xla)
     return Run(config, Plan.of(config, dataset), step, evaluator, loaders)
 
 
-def _train(run: Run, replicas: Devices, folder: RunFolder) -> None:
-    plan, first = run.plan, run.progress.step
-    with (
-        signals.deferred() as stop,
-        contextlib.closing(Board(folder.path / "tensorboard", first and first + 1)) as board,
-        contextlib.closing(console.Console(plan, first)) as screen,
-    ):
-        if not first:
-            callbacks.introduce(run, board, (folder.path / "config.yaml").read_text("utf-8"))
-        saving = callbacks.Saving(run, folder, stop)
-        validation = callbacks.Validation(run, folder, board, screen, saving)
-        between_steps: list[Callback] = [
-            callbacks.Logging(run, folder, board, screen),
-            functools.partial(callbacks.write_histograms, run, board),
-            validation,
-            saving,
-        ]
-        samples = run.loaders["train"].training(
-            first * plan.batch_size, plan.steps * plan.batch_size
-        )
-        try:
-            validation()  # A signal may have cut the last one short.
-            run_loop(
-                run.step,
-                run.loaders["train"].iterate(replicas.distribute(samples)),
-                plan,
-                run.progress,
-                run.stopwatch,
-                between_steps,
-            )
-        except tf.errors.ResourceExhaustedError:
-            raise InputError(too_large(run.config, replicas.replicas)) from None
-        finally:
-            folder.checkpoints.wait()
+def _resume(run: Run, folder: RunFolder, team: Team) -> None:
+    """The chief sends its checkpoint, so the others need not share its disk."""
+    saved, packed = folder.checkpoints.latest() if team.cluster.is_chief else None, io.BytesIO()
+    if saved and team.links:
+        checkpoint.dump(packed, saved)
+    _, received = team.broadcast(None, packed.getvalue())
+    if saved := saved or (checkpoint.load(io.BytesIO(received)) if received else None):
+        run.restore(saved)
+        log.info("Resuming from step %s.", f"{run.progress.step:,}")
 
 
-def too_large(config: Any, replicas: int) -> str:
-    """What to do about a batch that does not fit in the device's memory."""
-    each, passes = config.batch_size // replicas, config.accumulation_steps
-    more = next((n for n in range(2 * passes, each + 1) if each % n == 0), None)
-    fix = (
-        f"Pass --accumulation_steps={more}, which keeps the batch size"
-        if more
-        else "Lower --image_size"
-    )
-    return f"{each // passes} images at a time do not fit in the device's memory. {fix}."
+def _share_skips(run: Run, team: Team) -> None:
+    """The chief learns of every unreadable image, so that its checkpoints and result name them."""
+    team.on_skip = lambda split, name: run.loaders[split].renderer.skipped.setdefault(name)
+    for split, loader in run.loaders.items():
+        loader.renderer.on_skip = functools.partial(team.report_skip, split)
+
+
+def _callbacks(
+    run: Run, folder: RunFolder, team: Team, stack: contextlib.ExitStack
+) -> tuple[Callback, list[Callback]]:
+    """The validation, and all that happens between steps. Only the chief writes."""
+    note_progress = functools.partial(callbacks.note_progress, run, team)
+    if not team.cluster.is_chief:
+        join_in = functools.partial(callbacks.validate, run, team)
+        return join_in, [note_progress, join_in]
+    first = run.progress.step
+    board = Board(folder.path / "tensorboard", first and first + 1)
+    screen = console.Console(run.plan, first)
+    for close in (board.close, screen.close, folder.checkpoints.wait):
+        stack.callback(close)
+    if not first:
+        callbacks.introduce(run, board, (folder.path / "config.yaml").read_text("utf-8"))
+    saving = callbacks.Saving(run, folder, team.stop)
+    validation = callbacks.Validation(run, team, folder, board, screen, saving)
+    log_line = callbacks.Logging(run, folder, board, screen)
+    histograms = functools.partial(callbacks.write_histograms, run, board)
+    return validation, [note_progress, log_line, histograms, validation, saving]
+
+
+@contextlib.contextmanager
+def _explaining_errors(team: Team, config: Any) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError:
+        raise memory.too_large(config, team.cluster.size * devices.local_count(config)) from None
+    except _LOST_PEER as error:
+        if not team.links:
+            raise
+        time.sleep(2)  # If the peer said why it left, that ends this process first.
+        raise Stopped(
+            f"Lost a worker ({error.message.splitlines()[-1][:200]}). {team.positions()}"
+        ) from None
+    finally:
+        team.at("closing", math.inf)  # Uploads have time-outs of their own.
 
 
 def _headline(config: Any, dataset: Dataset, replicas: Devices) -> str:

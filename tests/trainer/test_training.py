@@ -64,6 +64,7 @@ def test_a_run_learns_and_leaves_its_files(photos):
         "steps",
         "cache_dir",
         "target_columns",
+        "join_timeout",
     }
     again = trainer.train(trainer.load_config("run/config.yaml", model_dir="again"))
     assert again["weights_sha256"] == result["weights_sha256"]

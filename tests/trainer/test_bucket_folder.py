@@ -1,0 +1,112 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import trainer
+from pipeline import staging, storage
+from pipeline.errors import Failure, InputError
+from tests import support, workers
+from trainer import bucket_folder, checkpoint
+
+URL = "gs://bucket/runs/a"
+
+
+def download():
+    remote = storage.Folder(URL)
+    staging.mirror(remote, list(remote.objects()), Path("copy").absolute())
+    return Path("copy")
+
+
+def test_a_run_survives_a_kill_a_stop_and_a_failing_bucket(photos, bucket, monkeypatch):
+    settings = {"steps": 1000, "checkpoint_steps": 100, "eval_freq": 40, "log_steps": 10}
+    flags, remote = support.tiny_flags(photos, model_dir=URL, **settings), storage.Folder(URL)
+    config = support.config(data=photos, model_dir=URL, cache_dir="elsewhere", **settings)
+
+    process = support.start("trainer.main", *flags)
+    local = Path(os.environ["XDG_CACHE_HOME"])
+    support.wait_for(lambda: any(local.glob("*/runs/*/checkpoints/step-*")), process)
+    process.terminate()
+    [line] = workers.finish([process], 75, 30)
+    step = checkpoint.Checkpoints(download() / "checkpoints").latest().facts["progress"]["step"]
+    assert f"at step {step:,}" in line
+
+    process = support.start("trainer.main", *flags)
+    support.wait_for(lambda: any(local.glob("*/runs/*/tensorboard")), process)
+    process.kill()
+    support.finish(process)
+    assert remote.find(".owner")
+
+    monkeypatch.setattr(bucket_folder, "BEAT_SECONDS", 0.3)
+    monkeypatch.setattr(bucket_folder, "SYNC_SECONDS", 0.1)
+    bucket.requests.clear()
+    bucket.fault = lambda method, path: (
+        503
+        if 60 < len(bucket.requests) < 65
+        else "cut"
+        if "compose" in path and len(bucket.requests) % 3 == 0
+        else None
+    )
+    result = trainer.train(config)
+    bucket.fault = lambda method, path: None
+    assert (
+        result["weights_sha256"]
+        == trainer.train(support.config(data=photos, **settings))["weights_sha256"]
+    )
+
+    copy, steps = download(), list(range(10, 1001, 10))
+    assert json.loads((copy / "result.json").read_text()) == result == trainer.train(config)
+    assert [line["step"] for line in support.lines(copy / "metrics.jsonl")] == steps
+    assert [
+        e.step for e in EventAccumulator(str(copy / "tensorboard")).Reload().Scalars("train/loss")
+    ] == steps
+    assert sorted(p.name for p in (copy / "checkpoints").iterdir()) == [
+        "best.npz",
+        "step-0000000900.npz",
+        "step-0000001000.npz",
+    ]
+    assert not remote.find(".owner")
+
+
+def test_uploads_do_not_grow_with_the_run(bucket):
+    folder = bucket_folder.BucketFolder(URL, trainer.Config())
+    sent = []
+    with folder.claim():
+        for step in range(8):
+            folder.append("metrics.jsonl", {"step": step, "padding": "x" * 10_000})
+            bucket.requests.clear()
+            folder._sync()
+            sent.append(sum(size for *_, size in bucket.requests))
+    assert min(sent) > 10_000 and max(sent) < 12_000
+    assert [line["step"] for line in support.lines(download() / "metrics.jsonl")] == list(range(8))
+
+
+def test_a_second_process_is_refused(bucket, monkeypatch):
+    monkeypatch.setattr(bucket_folder, "BEAT_SECONDS", 1)
+    first, second = (
+        bucket_folder.BucketFolder(URL, trainer.Config(cache_dir=name)) for name in "ab"
+    )
+    with first.claim(), pytest.raises(InputError, match="Another process"), second.claim():
+        pass
+
+
+def test_write_access_is_checked_before_training(photos, bucket):
+    bucket.fault = lambda method, path: 403 if method == "POST" else None
+    with pytest.raises(InputError, match="Access to gs://bucket/runs/a is refused"):
+        trainer.train(support.config(data=photos, model_dir=URL, steps=10**9))
+
+
+def test_a_bucket_that_stays_down_is_an_error_and_keeps_what_it_had(bucket, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_SECONDS", 0.5)
+    folder = bucket_folder.BucketFolder(URL, trainer.Config())
+    with pytest.raises(Failure, match="keeps failing"), folder.claim():
+        folder.checkpoints.folder.mkdir()
+        for step in (1, 2, 3):
+            folder._sync()
+            folder.checkpoints.save(checkpoint.Checkpoint({"progress": {"step": step}}, {}))
+            folder.checkpoints.wait()
+        bucket.fault = lambda method, path: 503 if method == "POST" else None
+    kept = checkpoint.Checkpoints(download() / "checkpoints").paths()
+    assert [checkpoint.read(path).facts["progress"]["step"] for path in kept] == [2, 1]

@@ -1,0 +1,151 @@
+"""A run folder in a bucket: the chief works in a local copy, which a thread keeps uploading."""
+
+import contextlib
+import json
+import logging
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+from pipeline import cache, command, files, staging, storage
+from pipeline.errors import Failure, InputError
+from trainer.checkpoint import KEEP
+from trainer.config import Config
+from trainer.run_folder import LOGS, RunFolder
+
+log = logging.getLogger(__name__)
+
+SYNC_SECONDS = 10.0
+BEAT_SECONDS = 4.0
+_OWNER = ".owner"
+_LATE = ("checkpoints/", "result.json")
+
+
+class BucketFolder(RunFolder):
+    """An object appears whole or not at all, so a checkpoint counts only once it is complete."""
+
+    def __init__(self, url: str, config: Config) -> None:
+        super().__init__(str(cache.place(config, "runs", url)))
+        self.url, self.remote = url, storage.Folder(url)
+        self._token = uuid.uuid4().hex
+        self._uploaded: dict[str, tuple[int, int, int]] = {}
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Checks that the bucket can be written, and fetches what a resume needs."""
+        lock = self.path.with_suffix(".claim")
+        with (
+            files.claim(lock, f"training in {self.url}", "--model_dir"),
+            contextlib.ExitStack() as stack,
+        ):
+            self._await_owner()
+            self._beat()
+            stack.callback(self._release)
+            stack.enter_context(self._repeating(self._keep_owning, BEAT_SECONDS))
+            self._download()
+            stack.callback(self._sync)  # A stop or a result is only as good as its upload.
+            stack.enter_context(self._repeating(self._sync, SYNC_SECONDS))
+            yield
+
+    def _bytes(self, name: str) -> bytes | None:
+        found = self.remote.find(name)
+        return self.remote.read(name, 0, found.size) if found else None
+
+    def _names(self) -> set[str]:
+        return {found.name.partition("/")[0] for found in self.remote.objects()}
+
+    def _await_owner(self) -> None:
+        """An owner that is alive rewrites its mark. One that was killed leaves it as it is."""
+        mark, deadline = self._bytes(_OWNER), time.monotonic() + 3 * BEAT_SECONDS
+        while mark and time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 4)
+            now = self._bytes(_OWNER)
+            if now and now != mark:
+                raise InputError(
+                    f"Another process is training in {self.url}. Stop it, or choose "
+                    "another --model_dir."
+                )
+            mark = now
+
+    def _beat(self) -> None:
+        self.remote.write(_OWNER, json.dumps([self._token, time.time()]).encode())
+
+    def _keep_owning(self) -> None:
+        mark = self._bytes(_OWNER)
+        if mark and json.loads(mark)[0] != self._token:  # We were frozen, and taken for dead.
+            command.leave(InputError(f"Another process has taken over {self.url}."))
+        self._beat()
+
+    def _download(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        needed = [
+            o
+            for o in self.remote.objects()
+            if o.name in LOGS or o.name.startswith("checkpoints/step-")
+        ]
+        staging.mirror(self.remote, needed, self.path)
+        self.path.with_suffix(".journal").unlink()
+        self._uploaded = self._local()
+
+    def _release(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(Failure):
+            self.remote.delete(_OWNER)
+
+    @contextlib.contextmanager
+    def _repeating(self, task: Callable[[], None], seconds: float) -> Iterator[None]:
+        def repeat() -> None:
+            while not done.wait(seconds):
+                try:
+                    task()
+                except (Failure, OSError) as error:
+                    log.warning("%s Training goes on, and this is tried again.", error)
+
+        done, thread = threading.Event(), threading.Thread(target=repeat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _local(self) -> dict[str, tuple[int, int, int]]:
+        """(inode, size, time) of each file. A file that only grows keeps its inode."""
+        found = {}
+        for path in self.path.rglob("[!.]*.*"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                found[str(path.relative_to(self.path))] = (
+                    status.st_ino,
+                    status.st_size,
+                    status.st_mtime_ns,
+                )
+        return found
+
+    def _sync(self) -> None:
+        """The record goes first, logs before the checkpoint that covers them, deletions last."""
+        late = {name: state for name, state in self._local().items() if name.startswith(_LATE)}
+        early = {name: state for name, state in self._local().items() if not name.startswith(_LATE)}
+        for name in [*sorted(early, key=lambda name: name != "run.json"), *sorted(late)]:
+            if self._uploaded.get(name) != (state := (early | late)[name]):
+                with contextlib.suppress(FileNotFoundError):  # A newer checkpoint has replaced it.
+                    self._upload(name, state)
+        # The oldest make way only for newer ones that have arrived.
+        saved = sorted(name for name in self._uploaded if name.startswith("checkpoints/step-"))
+        for name in set(saved[:-KEEP]) - set(late):
+            self.remote.delete(name)
+            del self._uploaded[name]
+
+    def _upload(self, name: str, state: tuple[int, int, int]) -> None:
+        inode, size, _ = self._uploaded.get(name, (None, 0, 0))
+        if name in LOGS or name.startswith("tensorboard/"):
+            self.remote.append(self.path / name, name, size if inode == state[0] else 0, state[1])
+        else:
+            self.remote.upload(self.path / name, name)
+        self._uploaded[name] = state
+
+
+def open_folder(url: str, config: Config) -> RunFolder:
+    return BucketFolder(url, config) if url.startswith(storage.SCHEME) else RunFolder(url)
