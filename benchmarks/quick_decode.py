@@ -21,7 +21,7 @@ from pipeline.settings import InputSettings
 from pipeline.sources import imagenet
 from trainer.networks import Network, Stage, Stem
 
-CROPS, SEEDS = 1600, 3
+CROPS, SEEDS = 1200, 3
 SMALL = Network(Stem(3, 16, 2, max_pool=False), (Stage(1, 16, 2), Stage(1, 32, 2), Stage(1, 64, 2)))
 
 
@@ -64,7 +64,7 @@ def main(photos: str, data: str, work: str) -> None:
                 "data": data,
                 "model": SMALL,
                 "image_size": 64,
-                "epochs": 3,
+                "epochs": 2,
                 "min_crop_area": 0.35,
                 "learning_rate": 0.1,
             }

@@ -77,6 +77,13 @@ def open_dataset(settings: DataSettings, given: Mapping[str, Any] | None = None)
     check(dataset, settings)
     if skipped := dataset.skipped["train"] + dataset.skipped["validation"]:
         log.warning("Skipping %d unreadable images, such as %s.", len(skipped), skipped[0])
+    if dataset.classes and len(
+        unseen := np.setdiff1d(dataset.validation.targets, dataset.train.targets)
+    ):
+        first = dataset.classes[unseen[0]]
+        log.warning(
+            "%d validation classes have no training images, such as %s.", len(unseen), first
+        )
     return with_validation(dataset, settings.holdout)
 
 

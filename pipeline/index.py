@@ -33,8 +33,19 @@ class Names:
         return os.fsdecode(self.text[self.bounds[number] : self.bounds[number + 1]].tobytes())
 
 
+class _Examples:
+    rows: np.ndarray
+    targets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, examples: np.ndarray) -> Self:
+        return replace(self, rows=self.rows[examples], targets=self.targets[examples])  # type: ignore[type-var]
+
+
 @dataclass(frozen=True)
-class FileSplit:
+class FileSplit(_Examples):
     """Encoded images as byte ranges of files: whole files, tar members or parts of records.
 
     `targets` is int32 [examples] for classes, and float32 [examples, values] for regression.
@@ -44,12 +55,6 @@ class FileSplit:
     names: Names
     rows: np.ndarray
     targets: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def take(self, examples: np.ndarray) -> Self:
-        return replace(self, rows=self.rows[examples], targets=self.targets[examples])
 
     def keys(self) -> np.ndarray:
         """A number for each example that stays the same when others are added."""
@@ -77,18 +82,12 @@ class FileSplit:
 
 
 @dataclass(frozen=True)
-class ArraySplit:
+class ArraySplit(_Examples):
     """Images in memory, uint8 or float32 [images, height, width, channels], and which belong."""
 
     images: np.ndarray
     rows: np.ndarray
     targets: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def take(self, examples: np.ndarray) -> Self:
-        return replace(self, rows=self.rows[examples], targets=self.targets[examples])
 
     def keys(self) -> np.ndarray:
         return self.rows

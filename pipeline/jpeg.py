@@ -2,6 +2,7 @@
 
 import functools
 import io
+import threading
 from collections import defaultdict
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipeline.crops import Box
 GROUP = 32  # Crops for each call into TensorFlow, which runs without the interpreter's lock.
 _FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
 _EXIF = 0xE1
+_TRACING = threading.Lock()  # Or every thread would trace the same graph at the start.
 
 
 def plain_shape(data: bytes) -> tuple[int, int] | None:
@@ -74,7 +76,9 @@ def _decode_group(jobs: list[tuple[bytes, Box]], ratio: int, channels: int) -> l
     boxes = np.array([box for _, box in jobs] + [(0, 0, 8, 8)] * (count - len(jobs)), np.int32)
     # In this thread, so that decoding neither waits for the training step nor delays it.
     with tf.device("CPU:0"), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-        crops = _graph(count, ratio, channels)(tf.constant(contents), tf.constant(boxes // ratio))
+        with _TRACING:
+            graph = _graph(count, ratio, channels)
+        crops = graph(tf.constant(contents), tf.constant(boxes // ratio))
     return [np.asarray(memoryview(crop)) for crop in crops]
 
 

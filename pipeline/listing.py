@@ -125,7 +125,8 @@ class Listing:
     def relabel(self, new: Mapping[str, str]) -> "Listing":
         """The images whose labels are keys of `new`, under their new labels."""
         part = Listing()
-        part.text, part.bounds = self.text, self.bounds
+        if new:
+            part.text, part.bounds = self.text, self.bounds
         part.skipped = {name: new[label] for name, label in self.skipped.items() if label in new}
         ids = [
             part.labels.setdefault(new[old], len(part.labels)) if old in new else -1

@@ -2,12 +2,13 @@ import os
 
 import pytest
 
-from pipeline import machine
+from pipeline import command, machine
 from tests import support
 from tests.bucket import serve
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "-1", "NO_GCE_CHECK": "true"}
 machine.import_tensorflow()
+command.show_messages()
 
 import tensorflow as tf  # noqa: E402
 

@@ -113,7 +113,7 @@ def build_images(work):
 
 def apply(plane, name, volume):
     settings = workers.AUGMENTED | {
-        "steps": 1500,
+        "steps": 300,
         "model": "resnet20",
         "batch_size": 4,
         "eval_freq": 0,

@@ -49,7 +49,12 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         validation = validation.relabel(_classes(validation.spellings())["train"])
     else:
         validation = train.relabel(own["validation"])
-    return labels.join(tree.root, {"train": train.relabel(own["train"]), "validation": validation})
+    train, classes = train.relabel(own["train"]), []
+    # The official pair has ImageNet's classes, also where a shortened copy lacks images of some.
+    is_official = any(file.endswith("ILSVRC2012_img_train.tar") for file in files)
+    if is_official and validation.labels.keys() - train.labels.keys():
+        classes = sorted(set(imagenet.synsets()))
+    return labels.join(tree.root, {"train": train, "validation": validation}, classes)
 
 
 def members(window: Window, start: int, end: int) -> Iterator[Member]:

@@ -47,7 +47,7 @@ def test_a_validation_split_may_lack_a_class(layout, tmp_path):
     assert support.content(opened(ALL[layout](tmp_path, data)).validation) == expected(data["val"])
 
 
-@pytest.mark.parametrize("layout", sorted(ALL.keys() - {"TFDS", "Parquet"}))
+@pytest.mark.parametrize("layout", sorted(ALL.keys() - {"TFDS", "Parquet", "official tars"}))
 def test_a_validation_class_that_training_lacks_is_an_error(layout, tmp_path):
     data = layouts.splits()
     data["train"] = [row for row in data["train"] if row[1] != layouts.SYNSETS[1]]
@@ -259,8 +259,13 @@ def test_the_first_validation_images_have_their_published_classes():
     assert [synsets.index(synset) for synset in first] == [65, 970, 230, 809, 516]
 
 
-def test_the_stand_in_for_the_official_training_tar():
-    dataset = datasets.read(
-        DataSettings(data=str(support.shared("imagenet-layout/ILSVRC2012_img_train.tar")))
+def test_shortened_official_tars_keep_imagenets_classes(caplog):
+    dataset = opened(support.shared("imagenet-layout"))
+    assert (len(dataset.train), dataset.outputs, set(dataset.train.targets)) == (
+        100,
+        1000,
+        set(range(10)),
     )
-    assert (len(dataset.train), dataset.outputs, dataset.classes[0]) == (100, 10, "n01440764")
+    by_name = sorted(range(10), key=dataset.validation.name)
+    assert dataset.validation.targets[by_name[:5]].tolist() == [65, 970, 230, 809, 516]
+    assert "validation classes have no training images" in caplog.text

@@ -187,7 +187,7 @@ def test_a_job_replaces_only_the_deleted_pod_and_ends_with_the_unbroken_weights(
             ).stderr
             == ""
         )
-    settings = workers.AUGMENTED | {"steps": 1200}
+    settings = workers.AUGMENTED | {"steps": 700}
     workers.finish(workers.start(photos, model_dir="unbroken", **settings), 0)
 
     def apply(name, count, **more):

@@ -204,7 +204,10 @@ def test_a_batch_that_does_not_fit_the_host_names_the_setting(photos):
 
 
 def test_a_device_that_runs_out_of_memory_names_the_setting(photos, monkeypatch):
-    monkeypatch.setattr(callbacks, "write_histograms", lambda *_: tf.ones([2**29, 2**29]))
+    def exhaust(*_):
+        raise tf.errors.ResourceExhaustedError(None, None, "As a GPU's allocator reports it.")
+
+    monkeypatch.setattr(callbacks, "write_histograms", exhaust)
     with pytest.raises(InputError, match=r"6 images at a time .* --accumulation_steps=4"):
         trainer.train(
             support.config(data=photos, batch_size=24, cpu_replicas=2, accumulation_steps=2)
