@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _GREETING = b"resnet-trainer 1"
 _GREETING_SECONDS = 3.0
+_ALL_HERE = b"!"
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,11 @@ def meet(cluster: Cluster, seconds: float) -> dict[int, socket.socket]:
                 check(", ".join(f"worker {w} ({cluster.addresses[w]})" for w in absent[:8]))
                 links.update(filter(None, [accept(server, cluster, 0.5)]))
                 links = {worker: link for worker, link in links.items() if not _has_closed(link)}
+        for link in links.values():
+            release(link)
     while not cluster.is_chief and not links:
-        check(f"the chief ({cluster.addresses[0]})")
-        links = _call_chief(cluster)
+        check(f"the chief ({cluster.addresses[0]}), or for a worker that it awaits")
+        links = _call_chief(cluster, deadline)
     for worker in range(cluster.size):
         while not _resolves(cluster.endpoint(worker)):
             check(f"DNS to know {cluster.addresses[worker]}")
@@ -125,13 +128,22 @@ def meet(cluster: Cluster, seconds: float) -> dict[int, socket.socket]:
     return links
 
 
-def _call_chief(cluster: Cluster) -> dict[int, socket.socket]:
-    """Empty if nothing answers, or if TensorFlow does, in a chief that is about to exit."""
+def release(link: socket.socket) -> None:
+    """Ends a worker's wait for the others. If it has gone meanwhile, its team will notice."""
+    with contextlib.suppress(OSError):
+        link.sendall(_ALL_HERE)
+
+
+def _call_chief(cluster: Cluster, deadline: float) -> dict[int, socket.socket]:
+    """Waits until the chief has all. Empty if it leaves, or if nothing or TensorFlow answers."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         link = stack.enter_context(socket.create_connection(cluster.endpoint(0), _GREETING_SECONDS))
         if _greet(link, _greeting(cluster, cluster.index)) == _greeting(cluster, 0):
-            stack.pop_all()
-            return {0: link}
+            link.settimeout(max(deadline - time.monotonic(), 0.1))
+            if link.recv(1) == _ALL_HERE:
+                link.settimeout(None)
+                stack.pop_all()
+                return {0: link}
     time.sleep(0.2)
     return {}
 

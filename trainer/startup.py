@@ -97,6 +97,7 @@ def _telling_callers(workers: Cluster, result: dict[str, Any]) -> Iterator[None]
         def answer() -> None:
             while len(told) < workers.size - 1:
                 if caller := cluster.accept(server, workers, 2.0):
+                    cluster.release(caller[1])
                     Link(caller[1]).send("result", result)
                     told.append(caller)
                 elif checked.is_set():

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, Self
 
 from pipeline import command
 from pipeline.errors import Failure, Stopped
+from trainer import signals
 from trainer.cluster import Cluster
 
 BEAT_SECONDS = 0.5
@@ -72,6 +73,7 @@ class Team:
         self.stop = threading.Event()  # A signal has reached some worker.
         self.on_skip: Callable[[str, str], None] = lambda split, name: None
         self.has_stepped = False
+        self._signals = contextlib.ExitStack()
         self._phase, self._limit, self._age = "reading the data", float("inf"), 0.0
         self._over, self._ending = threading.Event(), threading.Lock()
         self._readers = [
@@ -92,6 +94,11 @@ class Team:
         for link in self.links.values():
             with contextlib.suppress(OSError):
                 link.connection.shutdown(socket.SHUT_WR)
+        self._signals.close()
+
+    def defer_signals(self) -> None:
+        """From now on a signal only sets `stop`, so that no second one cuts a save or upload."""
+        self._signals.enter_context(signals.deferred(self.stop))
 
     @property
     def over(self) -> bool:

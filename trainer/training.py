@@ -14,7 +14,7 @@ import tensorflow as tf
 from pipeline.errors import Stopped
 from pipeline.index import Dataset
 from pipeline.loader import Loader
-from trainer import callbacks, checkpoint, console, defaults, devices, memory, networks, signals
+from trainer import callbacks, checkpoint, console, defaults, devices, memory, networks
 from trainer.board import Board
 from trainer.config import Config
 from trainer.devices import Devices
@@ -52,7 +52,7 @@ def run(
         run = assemble(config, dataset, replicas, stack)
         _resume(run, folder, team)
         _share_skips(run, team)
-        stack.enter_context(signals.deferred(team.stop))
+        team.defer_signals()
         if is_chief:
             folder.begin(config, data, run.progress)
         validation, between_steps = _callbacks(run, folder, team, stack)
@@ -71,10 +71,8 @@ def run(
 
 def assemble(config: Any, dataset: Dataset, replicas: Devices, stack: contextlib.ExitStack) -> Run:
     """A run at step 0, from resolved settings. `stack` takes charge of the loaders' threads."""
-    share, objective = (
-        replicas.share(config.batch_size // config.accumulation_steps),
-        objective_of(dataset),
-    )
+    share = replicas.share(config.batch_size // config.accumulation_steps)
+    objective = objective_of(dataset)
     loaders = {
         name: stack.enter_context(Loader(split, config, share, dataset.skipped[name]))
         for name, split in dataset.splits.items()

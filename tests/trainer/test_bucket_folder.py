@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -28,10 +29,13 @@ def test_a_run_survives_a_kill_a_stop_and_a_failing_bucket(photos, bucket, monke
     process = support.start("trainer.main", *flags)
     local = Path(os.environ["XDG_CACHE_HOME"])
     support.wait_for(lambda: any(local.glob("*/runs/*/checkpoints/step-*")), process)
-    process.terminate()
-    [line] = workers.finish([process], 75, 30)
+    # Signals keep coming, as from the supervisor, while a slow upload is under way.
+    bucket.fault = lambda method, path: time.sleep(0.2) if method == "POST" else None
+    support.wait_for(lambda: process.terminate() or process.poll(), pause=0.5, timeout=30)
+    bucket.fault = lambda method, path: None
+    done = support.finish(process)
     step = checkpoint.Checkpoints(download() / "checkpoints").latest().facts["progress"]["step"]
-    assert f"at step {step:,}" in line
+    assert done.returncode == 75 and f"at step {step:,}" in done.stderr
 
     process = support.start("trainer.main", *flags)
     support.wait_for(lambda: any(local.glob("*/runs/*/tensorboard")), process)
@@ -110,3 +114,12 @@ def test_a_bucket_that_stays_down_is_an_error_and_keeps_what_it_had(bucket, monk
         bucket.fault = lambda method, path: 503 if method == "POST" else None
     kept = checkpoint.Checkpoints(download() / "checkpoints").paths()
     assert [checkpoint.read(path).facts["progress"]["step"] for path in kept] == [2, 1]
+
+
+def test_workers_finish_together_in_a_bucket(photos, bucket):
+    workers.finish(workers.start(photos, model_dir=URL, checkpoint_seconds=1e-6), 0)
+    assert json.loads((download() / "result.json").read_text())["examples"] == 21
+    by_time = checkpoint.Checkpoints(Path("copy/checkpoints")).paths()
+    assert [path.name for path in by_time] == ["step-0000000006.npz", "step-0000000005.npz"]
+    [line] = workers.finish(workers.start(photos, only=[1], model_dir=URL), 0, 60)
+    assert "already finished" in line

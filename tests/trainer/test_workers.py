@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +124,18 @@ def test_reading_the_data_never_times_out(photos, bucket):
     )
     workers.finish(processes, 0)
     assert next(slow, None) is None and workers.result()["examples"] == 21
+
+
+def test_workers_wait_for_the_last_and_for_one_that_gave_up():
+    addresses = tuple(f"127.0.0.1:{free_port()}" for _ in range(3))
+    with ThreadPoolExecutor() as pool:
+        chief = pool.submit(cluster.meet, cluster.Cluster(addresses, 0), 30)
+        with pytest.raises(Failure, match="a worker that it awaits"):
+            cluster.meet(cluster.Cluster(addresses, 1), 1)
+        last = pool.submit(cluster.meet, cluster.Cluster(addresses, 2), 30)
+        assert not wait([chief, last], timeout=1).done
+        assert list(cluster.meet(cluster.Cluster(addresses, 1), 30)) == list(last.result()) == [0]
+        assert sorted(chief.result()) == [1, 2]
 
 
 def test_a_name_that_dns_learns_late_is_waited_for(monkeypatch):
