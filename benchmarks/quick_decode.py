@@ -21,7 +21,7 @@ from pipeline.settings import InputSettings
 from pipeline.sources import imagenet
 from trainer.networks import Network, Stage, Stem
 
-CROPS, SEEDS = 1200, 3
+CROPS, SEEDS = 1200, 6
 SMALL = Network(Stem(3, 16, 2, max_pool=False), (Stage(1, 16, 2), Stage(1, 32, 2), Stage(1, 64, 2)))
 
 
