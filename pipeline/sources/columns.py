@@ -90,7 +90,9 @@ def find(tree: Tree, file: str, wanted: Sequence[str]) -> Columns:
 def _paths(tree: Tree, file: str, rows: list[list[str]]) -> Paths:
     """The first reading under which an image exists."""
     likely = ["", os.path.splitext(file)[0], "images", split_word(file) or "train"]
-    folders = dict.fromkeys(likely + Tree(tree.root).entries().folders[:16])
+    beside = Tree(tree.root).entries().folders
+    # Of several folders, one that holds a listed name is more likely a class than all the images.
+    folders = dict.fromkeys(likely + (beside if len(beside) == 1 else []))
     for suffix, row, folder in itertools.product(_SUFFIXES, rows, folders):
         for paths in (Paths(column, folder, suffix) for column, cell in enumerate(row) if cell):
             if paths.exists(row, tree):

@@ -81,3 +81,10 @@ def test_unclear_tables_are_refused_with_the_cause(text, message):
 def test_other_encodings_are_named(encoding):
     with pytest.raises(InputError, match="CSV UTF-8"):
         read("f,label\nb é,dog", encoding)
+
+
+def test_a_list_of_bare_names_does_not_hide_class_folders():
+    root = support.write_folders(Path("d"), support.examples(2))
+    (root / "list.csv").write_text("".join(f"{n}.jpg,{c}\n" for n, c, _ in support.examples(2)))
+    dataset = datasets.read(DataSettings(data="d"))
+    assert (dataset.classes, len(dataset.train)) == (support.CLASSES, 6)
