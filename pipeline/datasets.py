@@ -106,6 +106,9 @@ def with_validation(dataset: Dataset, share: float) -> Dataset:
         return dataset
     strata = train.targets if dataset.classes else np.zeros(len(train), int)
     held = holdout.choose(train.keys(), strata, share)
+    if not held.any():
+        log.warning("The data has no validation split, and too few images a class to hold any out.")
+        return dataset
     log.info(
         "The data has no validation split, so %s of its images are held out.", f"{held.sum():,}"
     )
