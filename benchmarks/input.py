@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
-from benchmarks.timing import images_per_second
 from pipeline import datasets, inspect, records, shards
+from pipeline.rate import images_per_second
 from pipeline.settings import InputSettings
 
 COUNT, ROUNDS, SECONDS, LATENCY = 4000, 2, 3.0, 0.002

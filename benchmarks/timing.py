@@ -1,7 +1,7 @@
-"""The one way in which every contender is timed. It needs only the standard library."""
+"""The one way in which every contender's step is timed. It needs only the standard library."""
 
 import time
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable
 
 
 def step_seconds(step: Callable[[], object], seconds: float) -> list[float]:
@@ -14,13 +14,3 @@ def step_seconds(step: Callable[[], object], seconds: float) -> list[float]:
         step()
         times.append(time.perf_counter() - began)
     return times
-
-
-def images_per_second(batches: Iterator[Sized], seconds: float) -> float:
-    """After a warm-up that also uses up whatever was loaded ahead."""
-    next(batches)
-    for duration in (1.5, seconds):
-        began, images = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - began) < duration:
-            images += len(next(batches))
-    return images / elapsed

@@ -6,7 +6,6 @@ python -m pipeline.inspect --data=my_photos --throughput --json
 """
 
 import json
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from pipeline import command, datasets, machine, report, schema, survey
 from pipeline.errors import InputError
 from pipeline.index import Dataset
+from pipeline.rate import images_per_second
 from pipeline.schema import setting
 from pipeline.settings import InputSettings
 
@@ -60,12 +60,7 @@ def throughput(dataset: Dataset, settings: InputSettings, seconds: float) -> flo
     """Images a second out of the `tf.data` pipeline that training reads."""
     with open_loader(dataset, survey.fill(settings, image_size=224, batch_size=128)) as loader:
         batches = loader.iterate(loader.training(0, 2**53))
-        # The first pass traces the decoder, and uses up what was rendered meanwhile.
-        for duration in (min(seconds, 1.5), seconds):
-            began, images = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - began) < duration:
-                images += len(next(batches)["images"])
-    return images / elapsed
+        return images_per_second((batch["images"] for batch in batches), seconds)
 
 
 def save_sheet(dataset: Dataset, settings: InputSettings, path: str) -> None:
