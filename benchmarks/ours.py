@@ -24,8 +24,8 @@ def assemble(config: Config, dataset: Dataset) -> tuple[Any, Any]:
     from trainer import defaults, devices, training
 
     replicas = devices.set_up(config)
-    config = defaults.resolve(config, dataset)
-    config = defaults.for_devices(config, replicas.replicas, replicas.precision, replicas.on_gpu)
+    config = defaults.resolve(config, dataset, replicas=replicas.replicas)
+    config = defaults.for_devices(config, devices.hardware(config))
     run = training.assemble(config, dataset, replicas, _OPEN)
     loader = run.loaders["train"]
     return run, loader.iterate(replicas.distribute(loader.training(0, 2**40, draws=run.step.draws)))

@@ -16,7 +16,7 @@ repeats: 3
 stochastic_depth: 0.05
 loss: binary
 label_smoothing: 0.1
-batch_size: 2048
+base_batch_size: 2048
 epochs: 600
 optimizer: lamb
 learning_rate: 0.005

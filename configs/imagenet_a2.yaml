@@ -16,7 +16,7 @@ repeats: 3
 stochastic_depth: 0.05
 loss: binary
 binary_threshold: 0.2
-batch_size: 2048
+base_batch_size: 2048
 epochs: 300
 optimizer: lamb
 learning_rate: 0.005

@@ -4,7 +4,7 @@ image_size: 224
 channels: 3
 crop: resized
 flip: true
-batch_size: 256
+base_batch_size: 256
 epochs: 10
 optimizer: adam
 learning_rate: 0.001

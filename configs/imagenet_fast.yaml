@@ -5,11 +5,10 @@ zero_init_residual: true
 image_size: 192
 start_size: 0.667  # 128, 160, then 192 px.
 resize_at: [0.6, 0.8]
-test_size: 256
 channels: 3
 crop: resized
 flip: true
-batch_size: 1024
+base_batch_size: 1024
 epochs: 48
 optimizer: muon
 learning_rate: 0.02

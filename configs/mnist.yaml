@@ -2,7 +2,7 @@
 model: resnet_mnist
 crop: none
 flip: false
-batch_size: 128
+base_batch_size: 128
 epochs: 10
 optimizer: adam
 learning_rate: 0.001

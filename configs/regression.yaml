@@ -3,7 +3,7 @@ model: resnet_regressor
 task: regression
 image_size: 28
 channels: 3
-batch_size: 32
+base_batch_size: 32
 epochs: 20
 optimizer: adam
 learning_rate: 0.001

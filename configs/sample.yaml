@@ -3,7 +3,7 @@ data: sample
 model: resnet34
 zero_init_residual: true
 crop: none
-batch_size: 96  # Divides among 1, 2, 3, 4, 6 and 8 GPUs.
+base_batch_size: 96
 epochs: 3
 optimizer: sgd
 nesterov: true

@@ -1,5 +1,6 @@
 """What every command shares: absl flags made from a settings class, help, and exit statuses."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -10,8 +11,11 @@ from typing import Any, NoReturn
 
 from absl import flags
 
-from pipeline import schema
+from pipeline import schema, streams
 from pipeline.errors import Failure, InputError, Stopped
+
+# Ctrl-C, a scheduler's stop, a closed terminal, and the warnings that Slurm and others send first.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def define_flags(settings: type) -> flags.FlagValues:
@@ -32,9 +36,9 @@ def run(
     takes_arguments: bool = False,
 ) -> NoReturn:
     """Calls `main` with what `parse` finds, and exits with the status of its outcome."""
+    streams.survive_closed_stderr()
     show_messages()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: leave(Stopped("Stopped. Run it again to go on.")))
+    catch_stop_signals(_stop_at_once)
     try:
         given = parse(values, sys.argv[1:], takes_arguments)
         if given.keys() & {"h", "help"}:
@@ -46,6 +50,24 @@ def run(
         leave(failure)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os._exit(128 + signal.SIGPIPE)
+
+
+def catch_stop_signals(handler: Callable[..., object]) -> dict[int, Any]:
+    """Returns the handlers that were replaced.
+
+    Of the signals that need not mean "stop", one that is ignored (as under `nohup`) or that the
+    calling program handles is left alone.
+    """
+    return {
+        number: signal.signal(number, handler)
+        for number in STOP_SIGNALS
+        if number in (signal.SIGINT, signal.SIGTERM)
+        or signal.getsignal(number) in (signal.SIG_DFL, _stop_at_once)
+    }
+
+
+def _stop_at_once(*_: object) -> NoReturn:
+    leave(Stopped("Stopped. Run it again to go on."))
 
 
 def show_messages() -> None:
@@ -61,8 +83,9 @@ def show_messages() -> None:
 def leave(failure: Failure | None) -> NoReturn:
     """Ends the process at once: TensorFlow's own shutdown takes seconds after a lost peer."""
     if failure:
-        os.write(2, f"{failure}\n".encode(errors="backslashreplace"))
-    else:
+        with contextlib.suppress(OSError):
+            os.write(2, f"{failure}\n".encode(errors="backslashreplace"))
+    elif sys.stdout:
         sys.stdout.flush()
     os._exit(failure.exit_status if failure else 0)
 

@@ -15,15 +15,21 @@ MAX_ASPECT = 4 / 3
 cv2.setNumThreads(0)  # The loader's threads already fill the cores.
 
 
-def random_box(height: int, width: int, min_area: float, draws: list[float]) -> Box:
-    """The random resized crop of Szegedy et al. (2015), from DRAWS numbers in [0, 1)."""
+def random_box(
+    height: int, width: int, min_area: float, draws: list[float], usual_aspect: float = 1.0
+) -> Box:
+    """The random resized crop of Szegedy et al. (2015), from DRAWS numbers in [0, 1).
+
+    The box's width over its height is within a factor of MAX_ASPECT of `usual_aspect`.
+    """
     for attempt in range(TRIES):
         area = height * width * (min_area + (1 - min_area) * draws[2 * attempt])
-        aspect = MAX_ASPECT ** (2 * draws[2 * attempt + 1] - 1)
+        aspect = usual_aspect * MAX_ASPECT ** (2 * draws[2 * attempt + 1] - 1)
         h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < h <= height and 0 < w <= width:
             return int(draws[-2] * (height - h + 1)), int(draws[-1] * (width - w + 1)), h, w
-    h, w = min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT))
+    h = min(height, round(width / usual_aspect * MAX_ASPECT))
+    w = min(width, round(height * usual_aspect * MAX_ASPECT))
     return (height - h) // 2, (width - w) // 2, h, w
 
 

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 
 from pipeline import cache, holdout, staging, storage
 from pipeline.errors import InputError
+from pipeline.holdout import History
 from pipeline.index import Dataset
 from pipeline.listing import refuse_if_many
+from pipeline.retry import Retry
 from pipeline.settings import DataSettings
 from pipeline.sources import archives, arrays, folders, parquet, table, tars, tfds, tfrecords
 from pipeline.sources.tree import Tree, Unlabelled
@@ -59,8 +60,8 @@ def require(settings: DataSettings) -> str:
     return path
 
 
-def read(settings: DataSettings) -> Dataset:
-    """The data as it lies, without a hold-out and without judging it."""
+def read(settings: DataSettings, wants_test: bool = False) -> Dataset:
+    """The data as it lies, without a hold-out and without judging it. See `Tree` for the flag."""
     path = require(settings)
     if path == SAMPLE:
         log.info(
@@ -68,16 +69,21 @@ def read(settings: DataSettings) -> Dataset:
             "For your own images, pass --data=PATH, with a folder for each class."
         )
         with np.load(Path(__file__).parent / "sample" / "fashion_mnist.npz") as file:
-            return arrays.from_arrays(file, settings.task)
+            return arrays.from_arrays(file, settings.task, wants_test)
     if path.startswith(tfds.SCHEME):
         path = tfds.fetch(path)
     if path.startswith(storage.SCHEME):
         path = str(staging.stage(path, settings))
-    return _read_path(path, settings)
+    return Retry()(_read_path, path, settings, wants_test)
 
 
 def open_dataset(settings: DataSettings, given: Mapping[str, Any] | None = None) -> Dataset:
-    """The data of `settings`, or else the `given` arrays, ready to train on."""
+    """The data of `settings`, or else the `given` arrays, ready to train a new model on."""
+    return with_validation(open_whole(settings, given), settings.holdout)
+
+
+def open_whole(settings: DataSettings, given: Mapping[str, Any] | None = None) -> Dataset:
+    """The same, checked, but before any hold-out."""
     dataset = read(settings) if given is None else arrays.from_arrays(given, settings.task)
     check(dataset, settings)
     if skipped := dataset.skipped["train"] + dataset.skipped["validation"]:
@@ -89,7 +95,7 @@ def open_dataset(settings: DataSettings, given: Mapping[str, Any] | None = None)
         log.warning(
             "%d validation classes have no training images, such as %s.", len(unseen), first
         )
-    return with_validation(dataset, settings.holdout)
+    return dataset
 
 
 def check(dataset: Dataset, settings: DataSettings) -> None:
@@ -104,27 +110,42 @@ def check(dataset: Dataset, settings: DataSettings) -> None:
         )
 
 
-def with_validation(dataset: Dataset, share: float) -> Dataset:
-    """Holds out part of the training split, unless there is a validation split."""
-    train = dataset.train
-    if len(dataset.validation) or not share:
-        return dataset
-    strata = train.targets if dataset.classes else np.zeros(len(train), int)
-    held = holdout.choose(train.keys(), strata, share)
-    if not held.any():
+def with_validation(whole: Dataset, share: float, by_name: bool = False) -> Dataset:
+    """The data with a new model's hold-out, or with the one that work of format 1 began with."""
+    held = holdout.by_name(whole, share) if by_name else held_out(whole, share, History())
+    return holdout.divide(whole, held)
+
+
+def held_out(dataset: Dataset, share: float, history: History) -> np.ndarray:
+    """A mask of the training examples to hold out: none if there is a validation split."""
+    hashes = dataset.train.hashes()
+    if len(dataset.validation) or not share or not len(hashes):
+        return np.zeros(len(hashes), bool)
+    held = holdout.choose(hashes, holdout.strata_of(dataset), share, history)
+    known = np.isin(hashes, history.trained).any()
+    if held.any():
+        log.info(
+            "The data has no validation split, so %s of its images are held out%s.",
+            f"{held.sum():,}",
+            ": those that the weights held out, and none that they were trained on" * bool(known),
+        )
+    elif known:
+        log.warning("The data has no validation split, and the weights were trained on its images.")
+    else:
         log.warning("The data has no validation split, and too few images a class to hold any out.")
-        return dataset
-    log.info(
-        "The data has no validation split, so %s of its images are held out.", f"{held.sum():,}"
-    )
-    return replace(dataset, train=train.take(~held), validation=train.take(held))
+    return held
 
 
-def _read_path(path: str, settings: DataSettings) -> Dataset:
-    tree = Tree(path)
+def _read_path(path: str, settings: DataSettings, wants_test: bool) -> Dataset:
+    """Raises OSError for a fault that may pass."""
+    os.stat(path)
+    tree = Tree(path, wants_test)
     try:
         return cache.indexed(tree, settings, lambda: _detect(tree, settings))
     except (PermissionError, FileNotFoundError) as error:
+        is_back = isinstance(error, FileNotFoundError) and os.path.exists(error.filename or "")
+        if is_back or not os.path.exists(path):
+            raise
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
@@ -137,7 +158,7 @@ def _detect(tree: Tree, settings: DataSettings) -> Dataset:
             nearest = nearest or error
             continue
         if isinstance(found, Path):
-            return _read_path(str(found), settings)
+            return _read_path(str(found), settings, tree.wants_test)
         if found and (len(found.train) or found.skipped["train"]):
             return found
     raise nearest or InputError(

@@ -20,6 +20,10 @@ class Diverged(Failure):
 
 
 class Stopped(Failure):
-    """A signal stopped the work, and the same command goes on with it."""
+    """A signal or a passing fault stopped the work, and the same command goes on with it."""
 
     exit_status = 75
+
+
+class ReadFailure(Stopped):
+    """A file could not be read, even after retries. That says nothing about what it holds."""

@@ -1,25 +1,34 @@
 """A data set as an index: for each split, where every image lies and what its target is."""
 
+import errno
 import hashlib
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from pipeline.decode import Unreadable
+from pipeline.errors import InputError
+from pipeline.retry import Retry
 
-# `key` hashes the image's name, and `check` its first and last bytes.
+# `check` is the CRC-32 of the image's first and last bytes, which a resume compares. `content` is
+# its content hash: see `listing.Listing.add`. For a whole file, `member` equals `file`.
 ROW = np.dtype(
     [
         ("file", "<i4"),
         ("member", "<i4"),
         ("offset", "<i8"),
         ("length", "<u4"),
-        ("key", "<u4"),
         ("check", "<u4"),
+        ("content", "<u8"),
     ]
 )
+
+
+def content_hash(data: bytes) -> int:
+    """64 bits by which an image is recognised under any name."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
 @dataclass(frozen=True)
@@ -55,10 +64,11 @@ class FileSplit(_Examples):
     names: Names
     rows: np.ndarray
     targets: np.ndarray
+    retry: Retry = field(default_factory=Retry)
 
-    def keys(self) -> np.ndarray:
-        """A number for each example that stays the same when others are added."""
-        return self.rows["key"]
+    def hashes(self) -> np.ndarray:
+        """uint64 [examples]: the content hashes, which are equal for copies of an image."""
+        return self.rows["content"]
 
     def identity(self) -> list[np.ndarray]:
         """Arrays that change with the images, but not with where they lie."""
@@ -69,16 +79,23 @@ class FileSplit(_Examples):
         return self.names[file] if member == file else f"{self.names[file]}/{self.names[member]}"
 
     def read(self, example: int) -> bytes:
-        """The encoded image. A failing disk raises OSError: that is no fault of the image."""
-        file, _, offset, length, *_ = self.rows[example].item()
+        """The encoded image, or ReadFailure: a read that fails is no fault of the image."""
+        return self.retry(self._read, example)
+
+    def _read(self, example: int) -> bytes:
+        file, member, offset, length, *_ = self.rows[example].item()
+        path = os.path.join(self.root, self.names[file])
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            descriptor = os.open(os.path.join(self.root, self.names[file]), os.O_RDONLY)
-        except (FileNotFoundError, PermissionError) as error:
-            raise Unreadable(error.strerror) from error
-        try:
-            return os.pread(descriptor, length, offset)
+            # One byte more shows whether a whole file has grown.
+            data = os.pread(descriptor, length + (member == file), offset)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from error
         finally:
             os.close(descriptor)
+        if len(data) != length:
+            raise OSError(errno.ESTALE, "its length has changed since it was indexed", path)
+        return data
 
 
 @dataclass(frozen=True)
@@ -86,11 +103,17 @@ class ArraySplit(_Examples):
     """Images in memory, uint8 or float32 [images, height, width, channels], and which belong."""
 
     images: np.ndarray
+    image_hashes: np.ndarray
     rows: np.ndarray
     targets: np.ndarray
 
-    def keys(self) -> np.ndarray:
-        return self.rows
+    @classmethod
+    def of(cls, images: np.ndarray, targets: np.ndarray) -> Self:
+        hashes = np.array([content_hash(image.tobytes()) for image in images], np.uint64)
+        return cls(images, hashes, np.arange(len(images)), targets)
+
+    def hashes(self) -> np.ndarray:
+        return self.image_hashes[self.rows]
 
     def identity(self) -> list[np.ndarray]:
         return [self.images, self.rows, self.targets]
@@ -100,6 +123,26 @@ class ArraySplit(_Examples):
 
 
 Split = FileSplit | ArraySplit
+
+
+def concatenate(splits: Sequence[Split]) -> Split:
+    """Several splits of one data set, as one."""
+    if len(splits) == 1:
+        return splits[0]
+    targets = np.concatenate([split.targets for split in splits])
+    if arrays := [split.images[split.rows] for split in splits if isinstance(split, ArraySplit)]:
+        if len({images.shape[1:] for images in arrays}) > 1:
+            raise InputError("The images of the splits differ in size. Take one split at a time.")
+        return ArraySplit.of(np.concatenate(arrays), targets)
+    files = [split for split in splits if isinstance(split, FileSplit)]
+    names, rows = files[0].names, [files[0].rows]
+    for split in files[1:]:
+        rows.append(split.rows.copy())
+        for column in ("file", "member"):
+            rows[-1][column] += len(names.bounds) - 1
+        bounds = np.concatenate([names.bounds, split.names.bounds[1:] + len(names.text)])
+        names = Names(np.concatenate([names.text, split.names.text]), bounds)
+    return FileSplit(files[0].root, names, np.concatenate(rows), targets)
 
 
 @dataclass(frozen=True)

@@ -49,12 +49,19 @@ def join_numbered(
     return _dataset(root, listings, tuple(classes), targets) if classes else join(root, listings)
 
 
-def spell_values(values: Sequence[float]) -> str:
+def spell_values(values: Sequence[object]) -> str:
     """Regression targets as a label for a `Listing`."""
     return " ".join(map(str, values))
 
 
-def join_values(root: str, listings: Mapping[str, Listing]) -> Dataset:
+def several_labels(where: str) -> InputError:
+    return InputError(
+        f"{where} has several labels for one image, but an image may have only one class. Keep one "
+        "label for each image. If they are amounts to predict, set --task=regression."
+    )
+
+
+def join_values(root: str, listings: Mapping[str, Listing], task: str | None) -> Dataset:
     """For labels from `spell_values`."""
     width = len(next(iter(listings["train"].labels), "0").split())
     targets = {}
@@ -65,6 +72,14 @@ def join_values(root: str, listings: Mapping[str, Listing]) -> Dataset:
         targets[split] = np.array(rows, np.float32).reshape(-1, width)
         if not np.isfinite(targets[split]).all():
             raise InputError(f"The {split} split of {root} has a target that is NaN or infinite.")
+    if task != "regression" and width > 1 and np.isin(targets["train"], (0, 1)).all():
+        raise InputError(
+            f"The targets of {root} are rows of 0 and 1, which look like several labels an image, "
+            "but an image may have only one class. Give each image one label, or set "
+            "--task=regression to fit the rows as they are."
+        )
+    if task == "classification":
+        raise InputError(f"The task is classification, but {root} has values, not classes.")
     return _dataset(root, listings, (), targets)
 
 

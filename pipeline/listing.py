@@ -14,15 +14,19 @@ import numpy as np
 from tqdm import tqdm
 
 from pipeline import decode
-from pipeline.errors import InputError
-from pipeline.index import ROW, FileSplit, Names
+from pipeline.errors import InputError, ReadFailure
+from pipeline.index import ROW, FileSplit, Names, content_hash
+from pipeline.retry import Retry
+from pipeline.sources.tree import Tree
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_UNREADABLE = 0.01
 _THREADS = 16
-_PACK_ROW = struct.Struct("<iiqIII").pack
+_PACK_ROW = struct.Struct("<iiqIIQ").pack
+_VARIED = 160  # Of 512 compressed bytes, about 220 differ. Those of a plain border repeat.
+OPEN_SECONDS = 10.0  # How long an index waits for files that it could do without.
 
 
 def refuse_if_many(skipped: Sequence[str], listed: int) -> None:
@@ -90,7 +94,11 @@ class Listing:
         member: str = "",
         span: tuple[int, int] | None = None,
     ) -> None:
-        """Adds `file`, or its `member` at `span` (offset, length), unless the image is broken."""
+        """Adds `file`, or its `member` at `span` (offset, length), unless the image is broken.
+
+        The content hash is of the length and the ends where those tell images apart, as they do
+        for a compressed photo, and else of all bytes. Checkpoints hold it, so it must not change.
+        """
         offset, length = span or (0, window.size)
         name = f"{file}/{member}" if member else file
         head = window.read(offset, min(length, 16))
@@ -98,16 +106,20 @@ class Listing:
         try:
             if length > decode.MAX_BYTES:
                 raise decode.Unreadable("it is larger than 2 GiB")
-            if not decode.looks_whole(head, tail, length):
-                decode.decode(window.read(offset, length), 1)
+            whole = decode.looks_whole(head, tail, length)
+            compressed = whole and not head.startswith(b"BM")
+            ends_suffice = compressed and length > 8192 and len(set(tail)) > _VARIED
+            content = b"%d " % length + head + tail if ends_suffice else window.read(offset, length)
+            if not whole:
+                decode.decode(content, 1)
         except decode.Unreadable:
             self.skipped[name] = label
             return
         if file != self._file:
             self._file, self._file_id = file, self._store(file)
         member_id = self._store(member) if member else self._file_id
-        key, check = zlib.crc32(os.fsencode(name)), zlib.crc32(head + tail)
-        self.rows += _PACK_ROW(self._file_id, member_id, offset, length, key, check)
+        sums = zlib.crc32(head + tail), content_hash(content)
+        self.rows += _PACK_ROW(self._file_id, member_id, offset, length, *sums)
         self.label_ids.append(self.labels.setdefault(label, len(self.labels)))
 
     def extend(self, other: "Listing") -> None:
@@ -177,19 +189,41 @@ def gather(scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
     return whole
 
 
-def list_files(root: str, labelled: Iterable[tuple[str, str]], sure: bool = False) -> Listing:
-    """Lists whole files, from (path, label). Unless `sure`, passes over what is no image."""
+def list_files(tree: Tree, labelled: Iterable[tuple[str, str]], sure: bool = False) -> Listing:
+    """Lists whole files, from (path, label). Unless `sure`, passes over what is no image.
+
+    A file that stays missing or forbidden is skipped, and noted in `tree.unopened`.
+    """
+    retry = Retry(OPEN_SECONDS)
+
+    def add(listing: Listing, file: str, label: str, meant: bool) -> bool:
+        path = tree.path(file)
+        try:
+            with Window(path) as window:
+                if meant or decode.is_image(window.read(0, min(window.size, 16))):
+                    listing.add(window, file, label)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            # A table or a link may well name a file that its folder lacks: that is no fault.
+            named_only = sure or os.path.islink(path)
+            if named_only and os.path.exists(os.path.dirname(os.path.realpath(path))):
+                return False
+            raise
+        return True
 
     def scan(part: list[tuple[str, str]]) -> Listing:
         listing = Listing()
         for file, label in part:
             meant = sure or decode.has_image_name(file)
             try:
-                with Window(os.path.join(root, file)) as window:
-                    if meant or decode.is_image(window.read(0, min(window.size, 16))):
-                        listing.add(window, file, label)
-            except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
-                listing.skipped |= {file: label} if meant else {}
+                if retry(add, listing, file, label, meant):
+                    continue
+            except ReadFailure as failure:
+                lasting = FileNotFoundError, NotADirectoryError, PermissionError
+                folder = tree.path("" if sure else os.path.dirname(file))
+                if not (isinstance(failure.__cause__, lasting) and os.path.isdir(folder)):
+                    raise
+            tree.unopened.append(file)
+            listing.skipped |= {file: label} if meant else {}
         return listing
 
     remaining = iter(labelled)

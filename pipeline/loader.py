@@ -80,8 +80,12 @@ class Loader:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._drain()
         self._pool.shutdown(cancel_futures=True)
+        self.raise_cause(error)
+
+    def raise_cause(self, error: BaseException | None) -> None:
+        """Raises what went wrong in this loader, of which tf.data passes on only the text."""
         if isinstance(error, tf.errors.OpError) and self._failure:
-            raise self._failure from None  # tf.data passes on only its text.
+            raise self._failure from None
 
     def iterate(self, dataset: Iterable[Any]) -> Iterator[Any]:
         """An iterator over a dataset below, or its distributed form, that may be left early."""

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from pipeline import streams
+
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -53,7 +55,7 @@ def import_tensorflow() -> None:
 @contextlib.contextmanager
 def muted_stderr() -> Iterator[None]:
     """TensorFlow's libraries write to the descriptor before they read their log level."""
-    sys.stderr.flush()
+    streams.stderr().flush()
     original = os.dup(2)
     with open(os.devnull, "w") as null:
         os.dup2(null.fileno(), 2)

@@ -51,27 +51,44 @@ def scan(window: Window) -> Iterator[dict[bytes, Span]]:
         at = end + 4
 
 
-def payload(window: Window, feature: Span | None) -> tuple[int, Span]:
-    """A Feature's kind, and where its first bytes value or its packed numbers lie."""
+def first_bytes(window: Window, feature: Span | None) -> Span | None:
+    """Where the first value of a Feature of bytes lies. None for any other kind."""
     if not feature or feature[1] < 4:
-        return 0, (0, 0)
+        return None
     head = window.read(feature[0], min(feature[1], 24))
-    start = _varint(head, 1)[1]
-    if head[start] != 0x0A:  # Some writers do not pack: the number follows its tag.
-        return head[0], (feature[0] + start + 1, feature[1] - start - 1)
-    length, start = _varint(head, start + 1)
-    return head[0], (feature[0] + start, length)
+    if head[0] != BYTES:
+        return None
+    length, start = _varint(head, _varint(head, 1)[1] + 1)
+    return feature[0] + start, length
 
 
-def value(window: Window, feature: Span | None) -> str | int | list[float] | None:
-    """A small Feature: its first text, its first integer, or all its floats."""
-    kind, span = payload(window, feature)
-    data = window.read(*span)
-    if kind == INTS:
-        return (_varint(data, 0)[0] ^ 2**63) - 2**63 if data else None
+def values(window: Window, feature: Span | None) -> list[str] | list[int] | list[float]:
+    """All the texts, integers or floats of a small Feature."""
+    if not feature or feature[1] < 4:
+        return []
+    data, found = window.read(*feature), []
+    kind, at = data[0], _varint(data, 1)[1]
+    while at < len(data):
+        if data[at] == 0x0A:  # A text, or packed numbers.
+            length, start = _varint(data, at + 1)
+            at = start + length
+        else:  # Some writers do not pack: each number follows a tag of its own.
+            start = at + 1
+            at = start + 4 if kind == FLOATS else _varint(data, start)[1]
+        found += _unpack(kind, data[start:at])
+    return found
+
+
+def _unpack(kind: int, data: bytes) -> list:
+    if kind == BYTES:
+        return [data.decode(errors="surrogateescape")]
     if kind == FLOATS:
         return list(struct.unpack_from(f"<{len(data) // 4}f", data))
-    return data.decode(errors="surrogateescape") if kind else None
+    numbers, at = [], 0
+    while at < len(data):
+        number, at = _varint(data, at)
+        numbers.append((number ^ 2**63) - 2**63)
+    return numbers
 
 
 def _checksum(data: bytes) -> bytes:

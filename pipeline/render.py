@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline import augment, crops, decode, jpeg, machine, order
+from pipeline.errors import Failure
 from pipeline.index import ArraySplit, FileSplit, Split
 from pipeline.listing import refuse_if_many
 from pipeline.order import Purpose
@@ -52,6 +53,7 @@ class Renderer:
         self.min_area = settings.min_crop_area or 1.0
         self.skipped = dict.fromkeys(skipped)
         self.on_skip: Callable[[str], None] = lambda name: None
+        self.on_scoring_failure: Callable[[Failure], None] | None = None  # In place of raising it.
         self._listed = len(split) + len(skipped)
         # Many threads wait for the disk, but only one for each core holds a whole decoded photo.
         self._cores = threading.Semaphore(machine.cores())
@@ -61,7 +63,7 @@ class Renderer:
         settings, seed = self.settings, self.settings.seed
         draws = order.uniform(seed, Purpose.CROP, samples, crops.DRAWS)
         flips = order.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5 * bool(settings.flip)
-        resized = settings.crop == "resized"
+        resized = settings.crop in ("resized", "stretched")
         plans = [*map(Crop, draws.tolist(), flips.tolist())] if resized else [None] * len(out)
         for slot in self._render(examples, out, plans):
             one = slice(slot, slot + 1)
@@ -75,7 +77,13 @@ class Renderer:
 
     def scoring(self, examples: np.ndarray, out: np.ndarray, weights: np.ndarray) -> None:
         """Images as a trained model sees them. An unreadable one gets the weight 0."""
-        failed = self._render(examples, out, [None] * len(out), in_full=True)
+        try:
+            failed = self._render(examples, out, [None] * len(out), in_full=True)
+        except Failure as failure:
+            if not self.on_scoring_failure:
+                raise
+            self.on_scoring_failure(failure)
+            failed = list(range(len(out)))
         out[failed], weights[failed] = 0, 0
 
     def _replace(
@@ -142,7 +150,8 @@ class Renderer:
             out[:] = _fit(pixels, self.view, len(out))
 
     def _box(self, shape: tuple[int, ...], plan: Crop) -> crops.Box:
-        return crops.random_box(shape[0], shape[1], self.min_area, plan.draws)
+        usual_aspect = shape[1] / shape[0] if self.settings.crop == "stretched" else 1.0
+        return crops.random_box(shape[0], shape[1], self.min_area, plan.draws, usual_aspect)
 
     @contextlib.contextmanager
     def _skipping(self, example: int, slot: int, failed: list[int]) -> Iterator[None]:

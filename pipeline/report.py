@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from pipeline import decode, machine
-from pipeline.index import ArraySplit, Dataset, FileSplit, Split
+from pipeline.index import ArraySplit, Dataset, Split
 from pipeline.listing import in_threads
 
 
@@ -62,14 +62,8 @@ def _measure(
 def in_both_splits(dataset: Dataset) -> list[list[str]]:
     """[training name, validation name] for each validation image that has an exact copy."""
     train, validation = dataset.train, dataset.validation
-    suspects = [np.arange(len(train)), np.arange(len(validation))]
-    if isinstance(train, FileSplit) and isinstance(validation, FileSplit):
-        # The index's lengths and checks leave only a few files to read.
-        marks = [
-            s.rows["length"].astype(np.uint64) << np.uint64(32) | s.rows["check"]
-            for s in (train, validation)
-        ]
-        suspects = [np.flatnonzero(np.isin(own, other)) for own, other in (marks, marks[::-1])]
+    hashes = [train.hashes(), validation.hashes()]  # They leave only a few files to read.
+    suspects = [np.flatnonzero(np.isin(own, other)) for own, other in (hashes, hashes[::-1])]
     seen = {_digest(train, example): example for example in suspects[0].tolist()}
     twins = ((seen.get(_digest(validation, example)), example) for example in suspects[1].tolist())
     return [

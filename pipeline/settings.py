@@ -51,7 +51,8 @@ class InputSettings(DataSettings):
     )
     batch_size: int | None = setting(
         None,
-        "Images in a step, over all replicas. By default 16 to 256, by the size of the data.",
+        "Images in a step, over all replicas. By default 16 to 256, by the size of the data, or "
+        "more for many replicas.",
         at_least=1,
         at_most=2**20,
     )
@@ -70,10 +71,10 @@ class InputSettings(DataSettings):
     std: tuple[float, ...] | None = setting(
         None, "Divides each channel. By default measured.", above=0
     )
-    crop: Literal["resized", "pad", "none"] | None = setting(
+    crop: Literal["resized", "stretched", "pad", "none"] | None = setting(
         None,
-        "Random crop in training. By default resized for photos, pad for images under 80 px, "
-        "and none for regression.",
+        "Random crop in training. By default resized for photos, stretched for wide or tall ones, "
+        "pad for images under 80 px, and none for strips and for regression.",
     )
     min_crop_area: float | None = setting(
         None,
@@ -90,7 +91,7 @@ class InputSettings(DataSettings):
     flip: bool | None = setting(
         None,
         "Mirror half of the training images. By default on, except for small grey images "
-        "(digits, letters) and regression.",
+        "(digits, letters), strips and regression.",
     )
     center_crop: float | None = setting(
         None,

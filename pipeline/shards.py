@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from pipeline import cache, datasets, decode, files, machine, order, records, schema
 from pipeline.errors import InputError
-from pipeline.index import ArraySplit, Dataset, Split
+from pipeline.index import ArraySplit, Dataset, FileSplit, Split
 from pipeline.listing import in_threads, refuse_if_many
 from pipeline.output import Output
 from pipeline.schema import setting
@@ -25,7 +25,7 @@ from pipeline.survey import PHOTO_SIDE
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 NAME = "images"
 RECORD = "prepare.json"
 
@@ -44,7 +44,7 @@ def prepare(settings: PrepareSettings) -> None:
     """Writes the shards that are still missing, then the index and TFDS's metadata."""
     if not settings.output:
         raise InputError("Say where to write, with --output=DIR.")
-    dataset = datasets.open_dataset(settings)
+    dataset = datasets.open_whole(settings)
     if isinstance(train := dataset.train, ArraySplit) and (
         train.images.dtype != np.uint8 or train.images.shape[3] not in (1, 3)
     ):
@@ -55,9 +55,8 @@ def prepare(settings: PrepareSettings) -> None:
         datasets.locate(settings.data)
     ):
         raise InputError(f"{settings.output} lies inside the data. Choose a folder beside it.")
-    plan = {"format": FORMAT, **schema.fixed(settings), **dataset.fingerprint()}
     with Output(settings.output, settings) as output:
-        state = _state(output, plan)
+        dataset, state = _take_up(output, dataset, settings)
         if state is None:
             log.info("%s is already prepared.", settings.output)
             return
@@ -69,22 +68,27 @@ def prepare(settings: PrepareSettings) -> None:
             )
             refuse_if_many(skipped[name], len(split) + len(dataset.skipped[name]))
         _write_metadata(output, replace(dataset, skipped=skipped), state["shards"])
-        output.write_json(RECORD, plan)
+        output.write_json(RECORD, state["plan"])
         output.remove(tfds.UNFINISHED)
     log.info("Prepared. Train with --data=%s.", settings.output)
 
 
-def _state(output: Output, plan: dict[str, Any]) -> dict[str, Any] | None:
-    """What has been written so far, or None if all has."""
+def _take_up(
+    output: Output, whole: Dataset, settings: PrepareSettings
+) -> tuple[Dataset, dict[str, Any] | None]:
+    """The data with its hold-out, and what has been written so far, or None if all has."""
     state = output.read_json(tfds.UNFINISHED)
     earlier = state["plan"] if state else output.read_json(RECORD)
     if earlier is None and not output.is_empty():
         raise InputError(f"{output.url} is not empty. Choose a new --output.")
+    version = min(earlier["format"], FORMAT) if earlier else FORMAT
+    dataset = datasets.with_validation(whole, settings.holdout, by_name=version == 1)
+    plan = {"format": version, **schema.fixed(settings), **dataset.fingerprint()}
     if changes := schema.differences(earlier or {}, plan):
         raise InputError(
             f"{output.url} was prepared otherwise: {'; '.join(changes)}. Choose a new --output."
         )
-    return state or (None if earlier else {"plan": plan, "shards": {}})
+    return dataset, state or (None if earlier else {"plan": plan, "shards": {}})
 
 
 def _write_split(
@@ -103,11 +107,10 @@ def _write_split(
     if not len(split):
         return []
     count, skipped = math.ceil(len(split) / settings.shard_size), []
-    shuffled = order.permutation(0, 0, len(split))
     with tqdm(
         desc=name, total=len(split), unit=" images", mininterval=0.1 if os.isatty(2) else 30
     ) as bar:
-        for number, examples in enumerate(np.array_split(shuffled, count)):
+        for number, examples in enumerate(np.array_split(_shuffled(split), count)):
             shard = f"{NAME}-{name}.tfrecord-{number:05}-of-{count:05}"
             if shard in state["shards"] and (output.folder / shard).exists():
                 bar.update(len(examples))
@@ -126,6 +129,21 @@ def _write_split(
                 output.write_json(tfds.UNFINISHED, state)
             skipped += state["shards"][shard]["skipped"]
     return skipped
+
+
+def _shuffled(split: Split) -> np.ndarray:
+    return order.permutation(0, 0, len(split))
+
+
+def _with_hashes_of(source: Split, written: Split, skipped: list[str]) -> Split:
+    """Prepared images keep their originals' hashes, so that a model knows them in either form."""
+    assert isinstance(written, FileSplit)
+    examples, rows = _shuffled(source), written.rows.copy()
+    if len(written) < len(source):
+        gone = set(skipped)
+        examples = examples[[source.name(example) not in gone for example in examples.tolist()]]
+    rows["content"] = source.hashes()[examples]
+    return replace(written, rows=rows)
 
 
 def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
@@ -173,10 +191,12 @@ def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> 
         supervised_keys=("image", "label"),
         check_data=False,
     )
-    written = tfds.read_folder(Tree(str(folder)), "", None)
+    written = tfds.read_prepared(Tree(str(folder)), "", source)
+    train, validation = (
+        _with_hashes_of(split, written.splits[name], source.skipped[name])
+        for name, split in source.splits.items()
+    )
     with files.atomic(folder / tfds.INDEX) as file:
-        cache.store_index(
-            file, replace(written, classes=source.classes, skipped=source.skipped), sizes
-        )
+        cache.store_index(file, replace(written, train=train, validation=validation), sizes)
     for name in {path.name for path in folder.glob("[!.]*")} - {*sizes, tfds.UNFINISHED}:
         output.publish(name)

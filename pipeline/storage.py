@@ -134,7 +134,13 @@ class Folder:
 
         try:
             yield
-        except (auth.DefaultCredentialsError, auth.RefreshError, api.Unauthorized):
+        except (auth.RefreshError, api.Unauthorized) as error:
+            # There are credentials, so a token has expired or its server has failed.
+            raise Failure(
+                f"The credentials for {self.url} could not be renewed: {str(error)[:300]}. If this "
+                "lasts, run 'gcloud auth application-default login', or check the service account."
+            ) from error
+        except auth.DefaultCredentialsError:
             raise InputError(
                 f"No valid credentials for {self.url}. Run 'gcloud auth application-default "
                 "login', set GOOGLE_APPLICATION_CREDENTIALS, or give the pod a service account."

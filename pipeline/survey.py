@@ -17,6 +17,10 @@ PHOTO_SIDE = 80  # Images whose short side is below this are shifted, not croppe
 LARGEST_DEFAULT_SIZE = 224
 MIN_CROP_AREA = 0.08
 CENTER_CROP = 0.875
+# Long side over short side. Beyond WIDE a middle square leaves out nearly half of an image, so
+# all of it is stretched to the square. From STRIP on (text lines, spectrograms, scans), what
+# matters may lie anywhere and have a direction, so it is neither cropped nor mirrored.
+WIDE, STRIP = 1.6, 2.0
 
 
 @dataclass(frozen=True)
@@ -53,20 +57,23 @@ def suit(
     native = max(image.shape[2] for image in images)
     short, long = np.median([sorted(image.shape[:2]) for image in images], axis=0).astype(int)
     is_photo, classifies = bool(short >= PHOTO_SIDE), bool(dataset.classes)
+    aspect = _aspect(images)
+    is_varied = classifies and aspect < STRIP
+    photo_crop = "stretched" if aspect > WIDE else "resized"
     settings = fill(
         settings,
         task="classification" if classifies else "regression",
         channels=native,
-        crop=("resized" if is_photo else "pad") if classifies else "none",
-        flip=classifies and (is_photo or native > 1),
+        crop=(photo_crop if is_photo else "pad") if is_varied else "none",
+        flip=is_varied and (is_photo or native > 1),
         batch_size=batch_size(len(dataset.train)),
     )
     check_channels(settings.channels, native)
     ordinary = images[0].dtype == np.uint8 and settings.channels in (1, 3)
     if (settings.randaugment or settings.color_jitter) and not ordinary:
         raise InputError("randaugment and color_jitter need 8-bit grey or colour images.")
-    resized = settings.crop == "resized"
-    size = settings.image_size or min(int(short if resized else long), LARGEST_DEFAULT_SIZE)
+    side = short if settings.crop in ("resized", "stretched") else long
+    size = settings.image_size or min(int(side), LARGEST_DEFAULT_SIZE)
     thinned = (image[:: 1 + len(image) // 64, :: 1 + len(image) // 64] for image in images)
     planes = (crops.with_channels(image, settings.channels) for image in thinned)
     pixels = np.concatenate([p.reshape(-1, settings.channels) for p in planes], dtype=np.float64)
@@ -76,7 +83,7 @@ def suit(
         min_crop_area=round(1 - (1 - MIN_CROP_AREA) * strength, 2),
         crop_padding=int(size / 8 * strength),
         interpolation="bilinear",
-        center_crop=center_crop if resized else 0.0,
+        center_crop=center_crop if settings.crop == "resized" else 0.0,
         mean=tuple(float(f"{value:.6g}") for value in pixels.mean(0)),
         std=tuple(float(f"{value:.6g}") or 1.0 for value in pixels.std(0)),
     )
@@ -86,6 +93,17 @@ def suit(
                 f"{name} needs one value, or one for each of {settings.channels} channels."
             )
     return settings
+
+
+def is_wide(split: Split) -> bool:
+    """Whether the images are too wide, or too tall, for their middle square to stand for them."""
+    return _aspect(_some_images(split)) > WIDE
+
+
+def _aspect(images: list[np.ndarray]) -> float:
+    """The long side over the short side that a fifth of the images reach."""
+    ratios = [max(image.shape[:2]) / min(image.shape[:2]) for image in images]
+    return float(np.quantile(ratios, 0.8, method="higher"))
 
 
 def check_channels(wanted: int, native: int) -> None:

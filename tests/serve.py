@@ -5,46 +5,57 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 sys.modules |= {"trainer": None, "pipeline": None}  # Importing either now fails.
 
 
-def resized(file, rule):
-    image, side, size = Image.open(file), rule["short_side"], rule["size"]
-    shape = [length * side // min(image.size) for length in image.size]
+def decoded(file, channels):
+    """Upright, in 8 bits, with white behind transparent parts, and grey or RGB."""
+    image = ImageOps.exif_transpose(Image.open(file))
+    if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to white.
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def resized(image, rule):
+    side, size = rule["short_side"], rule["size"]
+    shape = [length * side // min(image.size) if side else size for length in image.size]
     left, top = (round((length - size) / 2) for length in shape)
     image = image.resize(shape, Image.Resampling[rule["interpolation"].upper()])
-    return image.crop((left, top, left + size, top + size))
+    return np.atleast_3d(image.crop((left, top, left + size, top + size)))
 
 
-def saved_model(path, images):
+def saved_model(path, images, output):
     import tensorflow as tf
 
     model = tf.saved_model.load(path, tags=["serve"])
     serve = model.signatures["serving_default"]
-    parts = images[:1], images[1:]  # One image alone is padded inside.
-    return np.concatenate([serve(images=part)["probabilities"] for part in parts])
+    parts = np.array_split(images, min(len(images), 2))  # One image alone is padded inside.
+    return np.concatenate([serve(images=part)[output] for part in parts])
 
 
-def keras(path, images):
+def keras(path, images, output):
     import keras
 
     model = keras.saving.load_model(path)
     assert not any("Norm" in type(layer).__name__ for layer in model.layers)
-    return model(images)
+    # oneDNN can take hundreds of times longer over one image than over two.
+    return model(np.concatenate([images, images[:1]]))[:-1]
 
 
-def onnx(path, images):
+def onnx(path, images, output):
     import onnxruntime
 
-    return onnxruntime.InferenceSession(path).run(["probabilities"], {"images": images})[0]
+    return onnxruntime.InferenceSession(path).run([output], {"images": images})[0]
 
 
-def litert(path, images):
+def litert(path, images, output):
     from ai_edge_litert.interpreter import Interpreter
 
-    return Interpreter(path).get_signature_runner("serving_default")(images=images)["probabilities"]
+    return Interpreter(path).get_signature_runner("serving_default")(images=images)[output]
 
 
 if __name__ == "__main__":
@@ -53,6 +64,7 @@ if __name__ == "__main__":
         Path(path, "assets.extra/model.json") if kind == "saved_model" else Path(f"{path}.json")
     )
     facts = json.loads(beside.read_text())
-    images = np.stack([resized(file, facts["resize"]) for file in files])
-    rows = np.asarray(globals()[kind](path, images)).tolist()
-    print(json.dumps([dict(zip(facts["labels"], row, strict=True)) for row in rows]))
+    channels, labels = facts["input"]["shape"][-1], facts["labels"]
+    images = np.stack([resized(decoded(file, channels), facts["resize"]) for file in files])
+    rows = np.asarray(globals()[kind](path, images, facts["output"]["name"])).tolist()
+    print(json.dumps([dict(zip(labels, row, strict=True)) if labels else row for row in rows]))

@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 
 import trainer
 from pipeline import storage
+from trainer import evaluate, predict
 from trainer.networks import Network, Stage, Stem
 
 ROOT = Path(__file__).parent.parent
@@ -88,6 +89,14 @@ def printed(module, *arguments, **flags):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         module.main(given | ({"arguments": list(map(str, arguments))} if arguments else {}))
     return output.getvalue()
+
+
+def predictions(*paths, **flags):
+    return list(map(json.loads, printed(predict, *paths, json=True, **flags).splitlines()))
+
+
+def scores(**flags):
+    return json.loads(printed(evaluate, json=True, **flags))
 
 
 def lines(path):

@@ -8,9 +8,10 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from pipeline import cache, command, files, staging, storage
-from pipeline.errors import Failure, InputError
+from pipeline import cache, command, files, retry, staging, storage
+from pipeline.errors import Failure, InputError, Stopped
 from trainer.checkpoint import KEEP
 from trainer.config import Config
 from trainer.run_folder import LOGS, RunFolder
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 SYNC_SECONDS = 10.0
 BEAT_SECONDS = 4.0
 _OWNER = ".owner"
+_UNSENT = ".unsent"  # Marks a local copy whose last upload has not ended well.
 _LATE = ("checkpoints/", "result.json")
 
 
@@ -41,13 +43,57 @@ class BucketFolder(RunFolder):
             contextlib.ExitStack() as stack,
         ):
             self._await_owner()
-            self._beat()
+            is_unsent = (self.path / _UNSENT).exists()
+            self._insist(self._beat) if is_unsent else self._beat()
             stack.callback(self._release)
             stack.enter_context(self._repeating(self._keep_owning, BEAT_SECONDS))
-            self._download()
-            stack.callback(self._sync)  # A stop or a result is only as good as its upload.
+            if not (is_unsent and self._take_up_unsent()):
+                self._download()
+            stack.callback(self._upload_all)  # A stop or a result is only as good as its upload.
             stack.enter_context(self._repeating(self._sync, SYNC_SECONDS))
             yield
+
+    def note(self, **facts: Any) -> None:
+        """Uploaded at once, since the process may be about to end without another upload."""
+        super().note(**facts)
+        with contextlib.suppress(Failure):
+            self.remote.upload(self.path / "run.json", "run.json")
+
+    def _upload_all(self) -> None:
+        with files.writing(self.path):
+            (self.path / _UNSENT).touch()
+        self._insist(self._sync)
+        (self.path / _UNSENT).unlink()
+
+    def _insist(self, upload: Callable[[], None]) -> None:
+        """For work that exists only here, even a refusal is worth some more attempts."""
+        deadline = time.monotonic() + retry.SECONDS
+        while True:
+            try:
+                return upload()
+            except Failure as failure:
+                if time.monotonic() >= deadline:
+                    raise Stopped(
+                        f"{str(failure).rstrip('.')}. The run is kept in {self.path}. On this "
+                        "machine, the same command finishes the upload."
+                    ) from failure
+            time.sleep(retry.SECONDS / 10)
+
+    def _take_up_unsent(self) -> bool:
+        """Uploads the local copy, unless another machine has gone further or begun another run."""
+        theirs, ours = self.record(), RunFolder(str(self.path)).record()
+        names = {found.name for found in self.remote.objects()}
+        saved = {name for name in names if name.startswith("checkpoints/step-")}
+        newest = max((f"checkpoints/{path.name}" for path in self.checkpoints.paths()), default="")
+        is_same = not saved or all(theirs.get(key) == ours.get(key) for key in ("data", "settings"))
+        if is_same and "result.json" not in names and max(saved, default="") <= newest:
+            log.info("Finishing the upload of %s.", self.path)
+            self._uploaded = dict.fromkeys(saved, (0, 0, 0))
+            self._upload_all()
+            return True
+        aside = self.path.rename(f"{self.path}-{self._token[:8]}")
+        log.warning("%s has changed since an upload failed. That copy is in %s.", self.url, aside)
+        return False
 
     def _bytes(self, name: str) -> bytes | None:
         found = self.remote.find(name)
@@ -90,7 +136,8 @@ class BucketFolder(RunFolder):
         self._uploaded = self._local()
 
     def _release(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        if not (self.path / _UNSENT).exists():
+            shutil.rmtree(self.path, ignore_errors=True)
         with contextlib.suppress(Failure):
             self.remote.delete(_OWNER)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -77,10 +76,10 @@ def write_histograms(run: Run, board: Board) -> None:
 
 
 class Saving:
-    """Saves by step, by time and at the end, and saves and stops when a signal asks."""
+    """Saves by step, by time and at the end, and saves and stops at a signal or a fault."""
 
-    def __init__(self, run: Run, folder: RunFolder, stop: threading.Event) -> None:
-        self.run, self.checkpoints, self.stop = run, folder.checkpoints, stop
+    def __init__(self, run: Run, folder: RunFolder, team: Team) -> None:
+        self.run, self.checkpoints, self.team = run, folder.checkpoints, team
         self.last = time.monotonic()
 
     def __call__(self) -> None:
@@ -92,13 +91,13 @@ class Saving:
             self.last = time.monotonic()
 
     def stop_if_asked(self) -> None:
-        if self.stop.is_set():
+        if self.team.stop.is_set():
             self.checkpoints.save(self.run.snapshot())
             self.checkpoints.wait()
-            step = self.run.progress.step
-            raise Stopped(
-                f"Stopped and saved at step {step:,}. The same command goes on from there."
-            )
+            cause = self.team.cause or Stopped()
+            message = f"{cause} Stopped and saved at step {self.run.progress.step:,}.".lstrip()
+            goes_on = " The same command goes on from there." * isinstance(cause, Stopped)
+            raise type(cause)(message + goes_on)
 
 
 def validate(run: Run, team: Team, between_batches: Callable[[], None] = lambda: None) -> bool:

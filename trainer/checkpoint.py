@@ -11,22 +11,27 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pipeline import files
+from pipeline import files, retry
 from pipeline.errors import InputError
+from pipeline.holdout import History
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 KEEP = 2
 BEST = "best.npz"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`facts` is JSON; `arrays` has the keys `model/<weight>` and `optimizer/<variable>`."""
+    """`facts` is JSON; `arrays` has the keys `model/<weight>` and `optimizer/<variable>`.
+
+    Checkpoints of format 1 have no `history`.
+    """
 
     facts: dict[str, Any]
     arrays: dict[str, np.ndarray]
+    history: History | None = None
 
 
 def weights_sha256(arrays: Mapping[str, np.ndarray], prefix: str = "model/") -> str:
@@ -39,24 +44,34 @@ def weights_sha256(arrays: Mapping[str, np.ndarray], prefix: str = "model/") -> 
 
 def dump(file: BinaryIO, checkpoint: Checkpoint) -> None:
     facts = np.bytes_(json.dumps({"format": FORMAT, **checkpoint.facts}))
-    np.savez(file, allow_pickle=False, facts=facts, **checkpoint.arrays)
+    history = vars(checkpoint.history) if checkpoint.history else {}
+    arrays = checkpoint.arrays | {f"history/{name}": hashes for name, hashes in history.items()}
+    np.savez(file, allow_pickle=False, facts=facts, **arrays)
 
 
 def load(file: BinaryIO, optimizer: bool = True) -> Checkpoint:
     with np.lib.npyio.NpzFile(file) as archive:
         wanted = (name for name in archive if optimizer or not name.startswith("optimizer/"))
         arrays = {name: archive[name] for name in wanted}
-    return Checkpoint(json.loads(arrays.pop("facts").item()), arrays)
+    facts, history = json.loads(arrays.pop("facts").item()), None
+    if "history/trained" in arrays:
+        history = History(arrays.pop("history/trained"), arrays.pop("history/validated"))
+    return Checkpoint(facts, arrays, history)
 
 
 def read(path: Path, optimizer: bool = True) -> Checkpoint | None:
-    """None, with a message, if the file is damaged."""
+    """None, with a message, if the file is damaged. One that cannot be read is not damaged."""
+    return retry.Retry()(_read, path, optimizer)
+
+
+def _read(path: Path, optimizer: bool) -> Checkpoint | None:
     with path.open("rb") as file:
         try:
             checkpoint = load(file, optimizer)
         except MemoryError:
             raise
         except Exception as error:  # Flipped bits reach zipfile's and NumPy's parsers alike.
+            retry.raise_if_disk_fault(error)
             log.warning("The checkpoint %s is damaged (%s), and is passed over.", path.name, error)
             return None
     if checkpoint.facts["format"] > FORMAT:

@@ -5,9 +5,10 @@ import ipaddress
 import json
 import logging
 import os
+import selectors
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from pipeline.errors import Failure, InputError
@@ -82,22 +83,44 @@ def listening(cluster: Cluster) -> Iterator[socket.socket]:
         yield server
 
 
-def accept(
-    server: socket.socket, cluster: Cluster, seconds: float
-) -> tuple[int, socket.socket] | None:
-    """The next worker of this cluster that calls within `seconds`, with its index."""
-    server.settimeout(seconds)
-    try:
-        link, _ = server.accept()
-    except TimeoutError:
-        return None
+def callers(
+    server: socket.socket, cluster: Cluster
+) -> Generator[dict[int, socket.socket], None, None]:
+    """Yields the workers that have just called, by their indices, at least twice a second.
+
+    It waits on all connections at once, so that a silent one, such as a probe's, delays nobody.
+    """
+    known = {_greeting(cluster, worker): worker for worker in range(1, cluster.size)}
+    deadlines: dict[socket.socket, float] = {}
+    server.setblocking(False)
+    with selectors.DefaultSelector() as selector:
+        selector.register(server, selectors.EVENT_READ)
+        try:
+            while True:
+                ready, found = {key.fileobj for key, _ in selector.select(0.5)}, {}
+                for link, deadline in list(deadlines.items()):
+                    if link in ready or time.monotonic() > deadline:
+                        selector.unregister(link)
+                        del deadlines[link]
+                        if link in ready and (worker := known.get(_answer(link, cluster))):
+                            found[worker] = link
+                        else:
+                            link.close()
+                with contextlib.suppress(OSError):  # Nobody calls, or the caller has gone.
+                    link, _ = server.accept()
+                    selector.register(link, selectors.EVENT_READ)
+                    deadlines[link] = time.monotonic() + _GREETING_SECONDS
+                yield found
+        finally:
+            for link in deadlines:
+                link.close()
+
+
+def _answer(link: socket.socket, cluster: Cluster) -> bytes:
+    """The greeting of a caller that has spoken. It is empty if the caller has left."""
     with contextlib.suppress(OSError):
-        heard = _greet(link, _greeting(cluster, 0))
-        for worker in range(1, cluster.size):
-            if heard == _greeting(cluster, worker):
-                return worker, link
-    link.close()
-    return None
+        return _greet(link, _greeting(cluster, 0))
+    return b""
 
 
 def meet(cluster: Cluster, seconds: float) -> dict[int, socket.socket]:
@@ -111,10 +134,10 @@ def meet(cluster: Cluster, seconds: float) -> dict[int, socket.socket]:
 
     log.info("Worker %d of %d is waiting for the others.", cluster.index, cluster.size)
     if cluster.is_chief:
-        with listening(cluster) as server:
+        with listening(cluster) as server, contextlib.closing(callers(server, cluster)) as calls:
             while absent := [w for w in range(1, cluster.size) if w not in links]:
                 check(", ".join(f"worker {w} ({cluster.addresses[w]})" for w in absent[:8]))
-                links.update(filter(None, [accept(server, cluster, 0.5)]))
+                links.update(next(calls))
                 links = {worker: link for worker, link in links.items() if not _has_closed(link)}
         for link in links.values():
             release(link)

@@ -15,7 +15,7 @@ class Config(InputSettings):
     defaults: Literal["classic", "fast", "finetune"] | None = setting(
         None,
         "The recipe that decides the settings left open. By default finetune with --weights; else "
-        "fast for up to 100,000 images, unless a recipe or an optimizer setting is given.",
+        "fast for up to 100,000 images, unless a recipe is given.",
         resumable=True,
     )
     model: str | Network | None = setting(
@@ -52,6 +52,13 @@ class Config(InputSettings):
         at_least=1,
         resumable=True,
     )
+    base_batch_size: int | None = setting(
+        None,
+        "A recipe's batch on a few devices. Unless batch_size is given, it grows to suit more.",
+        at_least=1,
+        at_most=2**20,
+        resumable=True,
+    )
     head_rate: float | None = setting(
         None, "Multiplies the learning rate of the head. The classic default is 1.", above=0
     )
@@ -66,7 +73,8 @@ class Config(InputSettings):
     )
     warmup: float | None = setting(
         None,
-        "Share of the run over which the rate rises from zero. The classic default is 0.05.",
+        "Share of the run over which the rate rises from zero. The classic default is 0.05, or 5 "
+        "epochs where the batch has grown.",
         at_least=0,
         at_most=1,
     )

@@ -1,11 +1,11 @@
 """Progress for people: a bar on a terminal, and plain lines anywhere else."""
 
-import sys
 import time
 from typing import Any
 
 from tqdm import tqdm
 
+from pipeline import streams
 from trainer.schedule import Plan
 
 LINE_SECONDS = 10
@@ -17,10 +17,12 @@ class Console:
     def __init__(self, plan: Plan, step: int) -> None:
         self.plan, self.first_step = plan, step
         self.began, self.last_line = time.monotonic(), float("-inf")
+        self.stream = streams.stderr()
         self.bar = tqdm(
+            file=self.stream,
             total=plan.steps,
             initial=step,
-            disable=not sys.stderr.isatty(),
+            disable=not self.stream.isatty(),
             bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left",
             dynamic_ncols=True,
             smoothing=0.02,
@@ -44,7 +46,7 @@ class Console:
         self.say(f"{self._at(scores['step'])}: validation {summary(scores)}")
 
     def say(self, line: str) -> None:
-        tqdm.write(line, file=sys.stderr)
+        tqdm.write(line, file=self.stream)
 
     def close(self) -> None:
         self.bar.close()

@@ -7,8 +7,9 @@ from typing import Any
 from pipeline import datasets, schema, survey
 from pipeline.errors import InputError
 from pipeline.index import Dataset
-from trainer import networks, recipes, weights
+from trainer import batch_size, networks, recipes, weights
 from trainer.config import Config
+from trainer.hardware import Hardware
 from trainer.schedule import Plan
 from trainer.weights import Trained
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 FAST_UP_TO = 100_000
 FEWEST_FOR_BATCH_NORM = 8
 FEWEST_STEPS_TO_GROW = 100
+LONGEST_WARMUP = 0.2
 CLASSIC = {
     "defaults": "classic",
     "model": "resnet34",
@@ -40,13 +42,13 @@ _RATES = {
     "lamb": (0.005, 0.02),
     "muon": (0.05, 0.02),
 }
-_OF_THE_OPTIMIZER = (
-    "optimizer learning_rate reference_batch momentum nesterov beta2 epsilon weight_decay".split()
-)
-# Measured rather than chosen, so a resume keeps the run's own values.
-_INHERITED = ("defaults", "precision", "mean", "std", "sync_bn")
+# Measured, or chosen for the devices, so a resume keeps the run's own values.
+_INHERITED = ("defaults", "precision", "mean", "std", "sync_bn", "batch_size", "warmup")
 # A resume does not need the weights that the run began with.
-_OF_THE_WEIGHTS = ("model", "image_size", "channels", "center_crop", "interpolation")
+_OF_THE_WEIGHTS = (
+    *("model", "image_size", "channels", "center_crop", "interpolation"),
+    *("crop", "flip", "min_crop_area", "crop_padding"),
+)
 
 
 def model_dir(config: Config) -> str:
@@ -60,8 +62,18 @@ def stored(settings: dict[str, Any]) -> Config:
     return survey.fill(schema.parse(Config, settings), **CLASSIC)
 
 
+def as_begun(config: Config, earlier: Config) -> Config:
+    """For a run that began under other defaults: what `config` leaves open stays as it was."""
+    names = schema.fixed(earlier).keys() - {"weights", "epochs", "steps"}
+    return survey.fill(config, **{name: getattr(earlier, name) for name in names})
+
+
 def resolve(
-    config: Config, dataset: Dataset, earlier: Config | None = None, trained: Trained | None = None
+    config: Config,
+    dataset: Dataset,
+    earlier: Config | None = None,
+    trained: Trained | None = None,
+    replicas: int = 1,
 ) -> Any:
     """`config` with all decided but what `for_devices` decides.
 
@@ -78,9 +90,17 @@ def resolve(
         **CLASSIC,
         optimizer="sgd" if dataset.classes else "adam",
         epochs=90.0 if len(dataset.train) >= 100_000 else 30.0,
-        batch_size=survey.batch_size(len(dataset.train)),
     )
+    base = run.base_batch_size or survey.batch_size(len(dataset.train))
+    run = survey.fill(run, batch_size=batch_size.suited(run, base, replicas, len(dataset.train)))
     plan = Plan.of(run, dataset)
+    # A batch that the user gives beside no recipe has no usual size to be compared with.
+    has_grown = run.batch_size >= 2 * base and (run.base_batch_size or not config.batch_size)
+    if has_grown and config.warmup is None and not earlier:
+        five_epochs = min(batch_size.WARMUP_EPOCHS / plan.epoch(plan.steps), LONGEST_WARMUP)
+        run = replace(run, warmup=max(run.warmup, round(five_epochs, 4)))
+    if trained and _keeps_augmentation(trained, dataset):
+        run = _with_augmentation_of(trained, run, config)
     if plan.steps < FEWEST_STEPS_TO_GROW:  # Batch norm's statistics would not catch up.
         run = replace(
             run, start_size=config.start_size or 1.0, shallow_until=config.shallow_until or 0.0
@@ -94,7 +114,7 @@ def resolve(
     )
     run = replace(
         run,
-        learning_rate=_learning_rate(run),
+        learning_rate=_learning_rate(run, base if has_grown else None),
         reference_batch=run.reference_batch and run.batch_size,
         shallow_until=0.0 if run.weights else run.shallow_until,  # It would skip trained blocks.
         model=recipes.load_model(run.model),
@@ -107,8 +127,9 @@ def resolve(
     return run
 
 
-def for_devices(config: Any, replicas: int, precision: str, on_gpu: bool) -> Any:
-    check_batch(config.batch_size, replicas, config.accumulation_steps, config.mixes)
+def for_devices(config: Any, hardware: Hardware, begun: bool = False) -> Any:
+    replicas, on_gpu, precision = hardware
+    batch_size.check(config.batch_size, replicas, config.accumulation_steps, config.mixes, begun)
     together = config.batch_size // config.accumulation_steps
     normalizes = networks.find(config.model).normalize and not config.freeze
     too_few = normalizes and together // replicas < FEWEST_FOR_BATCH_NORM
@@ -116,21 +137,22 @@ def for_devices(config: Any, replicas: int, precision: str, on_gpu: bool) -> Any
     seen = together if config.sync_bn else together // replicas
     if normalizes and seen < FEWEST_FOR_BATCH_NORM:
         log.warning(
-            "Batch norm sees only %d images at a time, which costs accuracy. Raise --batch_size%s.",
+            "Batch norm sees only %d images at a time, which costs accuracy. In a new run, raise "
+            "--batch_size%s.",
             seen,
-            ", or pass --sync_bn to a new run" if seen < together else "",
+            ", or pass --sync_bn --noxla" if seen < together else "",
         )
     return survey.fill(config, precision=precision, xla=on_gpu and not config.sync_bn)
 
 
 def _with_default_recipe(config: Config, dataset: Dataset) -> Config:
-    # A rate or a decay that is given alone is meant for the classic optimizer.
-    plain = all(getattr(config, name) == getattr(Config, name) for name in _OF_THE_OPTIMIZER)
-    fast = plain and dataset.classes and len(dataset.train) <= FAST_UP_TO
+    fast = dataset.classes and len(dataset.train) <= FAST_UP_TO
     name = config.defaults or ("finetune" if config.weights else "fast" if fast else "classic")
     values = {} if name == "classic" else recipes.settings(name)
     if config.optimizer not in (None, values.get("optimizer")):
-        values = {key: value for key, value in values.items() if key not in _OF_THE_OPTIMIZER}
+        values = {
+            key: value for key, value in values.items() if key not in recipes.TUNED_FOR_OPTIMIZER
+        }
     if config.learning_rate:
         values.pop("reference_batch", None)
     return survey.fill(config, defaults=name, **values)
@@ -154,11 +176,32 @@ def _suit_weights(config: Config, trained: Trained, dataset: Dataset) -> Config:
     )
 
 
-def _learning_rate(config: Any) -> float:
+def _keeps_augmentation(trained: Trained, dataset: Dataset) -> bool:
+    """A run's crops and flips suit the same task, unless they would cut other, wider images."""
+    if not trained.augmentation or bool(trained.classes) != bool(dataset.classes):
+        return False
+    return (
+        trained.augmentation.crop == "none"
+        or trained.has_seen(dataset.train)
+        or not survey.is_wide(dataset.train)
+    )
+
+
+def _with_augmentation_of(trained: Trained, run: Any, given: Config) -> Any:
+    own = trained.augmentation
+    assert own
+    padding = own.crop_padding * run.image_size // own.image_size
+    run = survey.fill(run, crop=own.crop, flip=own.flip, crop_padding=padding)
+    if given.min_crop_area is None:  # The gentler of the run's and the recipe's.
+        run = replace(run, min_crop_area=max(run.min_crop_area or 0, own.min_crop_area) or None)
+    return survey.fill(run, center_crop=trained.view.center_crop) if run.crop == own.crop else run
+
+
+def _learning_rate(config: Any, grown_from: int | None) -> float:
     is_sgd = config.optimizer == "sgd"
     rate, reference = config.learning_rate, config.reference_batch
     if not rate:
-        rate, reference = _RATES[config.optimizer][0], reference or (256 if is_sgd else None)
+        rate, reference = _RATES[config.optimizer][0], reference or (256 if is_sgd else grown_from)
     if reference in (None, config.batch_size):
         return rate
     if is_sgd:
@@ -177,16 +220,3 @@ def _check(config: Any, dataset: Dataset) -> None:
         raise InputError("resize_at takes at most 8 values, since each size is compiled anew.")
     network = networks.find(config.model)
     networks.check_size(network, config.image_size, config.test_size or config.image_size)
-
-
-def check_batch(batch_size: int, replicas: int, passes: int, pairs: bool = False) -> None:
-    """Every replica must get the same number of images in every pass."""
-    unit = replicas * passes * (2 if pairs else 1)
-    if batch_size % unit:
-        nearest = max((batch_size + unit // 2) // unit, 1) * unit
-        parts = f"{replicas} replicas" + (f" x {passes} accumulation steps" if passes > 1 else "")
-        parts += ", in the pairs that mixup and CutMix need" if pairs else ""
-        raise InputError(
-            f"A batch of {batch_size} does not divide among {parts}. "
-            f"The nearest that does is --batch_size={nearest}."
-        )

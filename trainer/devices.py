@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
 from tensorflow.python.data.ops import multi_device_iterator_ops
+from tensorflow.python.eager import context
 
-from pipeline.errors import InputError
+from pipeline.errors import Failure, InputError
 from pipeline.loader import Share, without_autotuning
 from trainer.cluster import Cluster
 from trainer.config import Config
+from trainer.hardware import Hardware
+from trainer.team import PATIENCE
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -34,13 +38,12 @@ multi_device_iterator_ops._create_device_dataset = _untuned_device_dataset
 
 @dataclass(frozen=True)
 class Devices:
-    """The replicas of a run. `precision` is the best that all of them support."""
+    """The replicas of a run."""
 
     strategy: tf.distribute.Strategy
     cluster: Cluster
     description: str
     on_gpu: bool
-    precision: str
 
     @property
     def replicas(self) -> int:
@@ -58,24 +61,31 @@ class Devices:
         return self.strategy.distribute_datasets_from_function(lambda _: dataset)
 
 
-def local_count(config: Config) -> int:
-    """The devices that this worker brings."""
-    count = len(tf.config.list_physical_devices("GPU")) or config.cpu_replicas
-    return 1 if config.strategy == "one_device" else count
+def hardware(config: Config) -> Hardware:
+    """What this worker brings."""
+    cards = _cards()
+    count = 1 if config.strategy == "one_device" else len(cards) or config.cpu_replicas
+    return Hardware(count, bool(cards), best_precision(cards))
+
+
+def _cards() -> list[dict]:
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus:
+        refuse_idle_gpu()
+    return [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
 
 
 def set_up(config: Config, cluster: Cluster = Cluster()) -> Devices:  # noqa: B008
     """Must run before TensorFlow's first operation, which fixes the list of devices."""
-    gpus = tf.config.list_physical_devices("GPU")
-    if not gpus:
-        refuse_idle_gpu()
+    gpus = _cards()
     if cluster.size > 1:
         if config.strategy == "one_device" or (not gpus and config.cpu_replicas > 1):
             raise InputError(
                 "TF_CONFIG names several workers, so leave out --strategy=one_device "
                 "and --cpu_replicas."
             )
-        kind, strategy = f"multi_worker, {cluster.size} workers", _multi_worker(cluster, len(gpus))
+        kind = f"multi_worker, {cluster.size} workers"
+        strategy = _multi_worker(cluster, len(gpus), config.hang_timeout)
     else:
         names = [f"/GPU:{number}" for number in range(len(gpus))] or _logical_cpus(
             config.cpu_replicas
@@ -87,13 +97,22 @@ def set_up(config: Config, cluster: Cluster = Cluster()) -> Devices:  # noqa: B0
                 tf.distribute.NcclAllReduce() if gpus else tf.distribute.ReductionToOneDevice()
             )
             kind, strategy = "mirrored", tf.distribute.MirroredStrategy(names, all_reduce)
-    cards = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
-    name = cards[0].get("device_name", "GPU") if cards else "CPU"
+    name = gpus[0].get("device_name", "GPU") if gpus else "CPU"
     description = f"{strategy.num_replicas_in_sync} x {name} ({kind})"
-    return Devices(strategy, cluster, description, bool(gpus), best_precision(cards))
+    return Devices(strategy, cluster, description, bool(gpus))
 
 
-def _multi_worker(cluster: Cluster, gpus: int) -> tf.distribute.Strategy:
+def _multi_worker(cluster: Cluster, gpus: int, hang_timeout: float) -> tf.distribute.Strategy:
+    # As the strategy would set it up, but for the time-out. TensorFlow's is 10 s, and no public
+    # option reaches it. Ours must come first, since it follows the flag and names the cause.
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader="/job:worker/replica:0/task:0",
+        heartbeat_timeout_in_ms=int(1000 * min(PATIENCE * hang_timeout + 120, 10**8)),
+        coordinated_jobs=[
+            coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=cluster.size)
+        ],
+    )
     spec = tf.train.ClusterSpec({"worker": list(cluster.addresses)})
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         spec,
@@ -131,7 +150,7 @@ def refuse_idle_gpu() -> None:
         fix = "Install the NVIDIA driver, or give the container its GPUs, until nvidia-smi lists it"
     else:
         return
-    raise InputError(
+    raise Failure(  # The fault is this machine's, and a job may well run on another.
         f"This machine has an NVIDIA card that TensorFlow cannot use. {fix}. "
         "TF_CPP_MIN_LOG_LEVEL=0 shows what TensorFlow misses. "
         "To train on the CPU, set CUDA_VISIBLE_DEVICES=-1."

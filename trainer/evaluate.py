@@ -1,4 +1,4 @@
-"""Scores a model on the validation split, or on all the data where it has no splits.
+"""Scores a model on the validation split, or else on the images that it was not trained on.
 
 python -m trainer.evaluate --weights=runs/default --data=my_photos --output=report
 python -m trainer.evaluate --weights=hf:timm/resnet34.tv_in1k --data=/imagenet --json
@@ -7,20 +7,17 @@ python -m trainer.evaluate --weights=hf:timm/resnet34.tv_in1k --data=/imagenet -
 import contextlib
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pipeline import command, datasets, delivery, files, machine, schema, survey, text
 from pipeline.errors import InputError
-from pipeline.index import ArraySplit, Dataset, Split
-from pipeline.listing import refuse_if_many
+from pipeline.index import Split
 from pipeline.schema import setting
-from pipeline.settings import DataSettings, InputSettings
-from pipeline.sources.folders import OneClass
-from trainer import classes, console
+from pipeline.settings import InputSettings
+from pipeline.sources.tree import REPORT_FILES
+from trainer import classes, console, selection
 from trainer.config import Config
 from trainer.inference import InferenceSettings, batch_size
 from trainer.weights import Trained, open_weights
@@ -31,16 +28,9 @@ _SHOWN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(InferenceSettings, DataSettings):
+class EvaluateSettings(InferenceSettings, selection.SelectionSettings):
     """The model, the data, and what to report."""
 
-    holdout: float = setting(
-        0.0,
-        "Where the data has no splits, score only the share that a run with this --holdout kept "
-        "out of its training.",
-        at_least=0,
-        below=1,
-    )
     output: str | None = setting(
         None, "A folder for accuracy by class, confusions and mistakes, as CSV files and pictures."
     )
@@ -49,19 +39,19 @@ class EvaluateSettings(InferenceSettings, DataSettings):
 def main(given: dict[str, Any]) -> None:
     settings = schema.parse(EvaluateSettings, given)
     datasets.require(settings)
-    trained = open_weights(settings)
-    if settings.output and not trained.classes:
+    trained, output = open_weights(settings), settings.output
+    if output and not trained.classes:
         raise InputError("--output reports on classes, but this model predicts values.")
-    task = settings.task or (None if trained.classes else "regression")
-    try:
-        dataset = datasets.read(replace(settings, task=task))
-    except OneClass as only:
-        dataset = only.dataset
-    split, skipped = _choose(dataset, trained, settings.holdout)
-    with delivery.into(settings.output) if settings.output else contextlib.nullcontext() as folder:
-        scores, report = score(trained, split, skipped, settings)
-        if folder:
-            _save(report, folder)
+    chosen = selection.select(settings, trained)
+    with delivery.replacing_own(output, REPORT_FILES) if output else contextlib.nullcontext() as to:
+        scores, report = score(chosen.trained, chosen.split, chosen.skipped, settings)
+        if chosen.by_number and classes.reordered(report.truths, report.guesses):
+            raise InputError(
+                f"Matched by number, the classes score {scores['top1']:.1%}, and the guesses "
+                f"suggest that the model has them in another order. Pass {selection.NAMING}."
+            )
+        if to:
+            _save(report, to)
     if settings.json:
         print(json.dumps(scores))
         return
@@ -93,41 +83,6 @@ def score(
             scores = evaluator(bar.update) | {"skipped": sorted(loader.renderer.skipped)}
     report = Report(trained.classes, loader.renderer, evaluator.found) if trained.classes else None
     return scores, report
-
-
-def _choose(dataset: Dataset, trained: Trained, holdout: float) -> tuple[Split, list[str]]:
-    """The images to score, with targets that are the model's own indices, and the unreadable."""
-    dataset = datasets.with_validation(dataset, holdout)
-    name = "validation" if len(dataset.validation) or dataset.skipped["validation"] else "train"
-    split, skipped = dataset.splits[name], dataset.skipped[name]
-    refuse_if_many(skipped, len(split) + len(skipped))
-    if name == "train":
-        log.info(
-            "The data has no validation split, so all of it is scored. If the model was trained "
-            "on it, pass the run's --holdout=%s.",
-            DataSettings.holdout,
-        )
-    if skipped:
-        log.warning("Skipping %d unreadable images, such as %s.", len(skipped), skipped[0])
-    channels = split.images.shape[3] if isinstance(split, ArraySplit) else 3
-    survey.check_channels(trained.view.channels, channels)
-    if not (dataset.classes and trained.classes):
-        theirs, ours = (
-            f"{x.outputs} {'classes' if x.classes else 'values'}" for x in (dataset, trained)
-        )
-        if theirs != ours:
-            raise InputError(f"The model predicts {ours}, but the data has {theirs}.")
-        return split, skipped
-    indices = classes.match(dataset.classes, trained.classes)
-    for used in np.unique(split.targets).tolist():
-        if indices[used] is None:
-            raise InputError(
-                f"The data has the class {dataset.classes[used]!r}, which is not among the model's "
-                f"{len(trained.classes):,} ({', '.join(classes.readable(trained.classes[:3]))}, "
-                "...). Rename or remove it, or fine-tune with trainer.main --weights."
-            )
-    targets = np.array([index or 0 for index in indices], np.int32)[split.targets]
-    return replace(split, targets=targets), skipped
 
 
 def _save(report: Any, folder: Path) -> None:

@@ -7,6 +7,7 @@ python -m trainer.export --weights=runs/default --format=onnx --output=resnet.on
 import importlib.util
 import json
 import logging
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,18 +42,31 @@ def main(given: dict[str, Any]) -> None:
     output = datasets.locate_path(settings.output)
     named = next((kind for kind, suffix in SUFFIXES.items() if output.endswith(suffix)), None)
     kind = settings.format or named or "saved_model"
+    suffix = Path(output).suffix
+    # `model.v2` and `resnet-1.0` are folders' names, but `model.pt` asks for another format.
+    if not named and kind == "saved_model" and re.fullmatch(r"\.([a-z]+|h5|hdf5)", suffix, re.I):
+        raise InputError(
+            f"There is no export format for {suffix}. End --output with "
+            f"{', '.join(SUFFIXES.values())}, or for a SavedModel name a folder without an ending."
+        )
     if (named and named != kind) or (kind == "keras" and not named):
         wanted = f"a name that ends in {SUFFIXES[kind]}" if kind in SUFFIXES else "a folder's name"
         raise InputError(f"For the format {kind}, --output needs {wanted}.")
     if kind == "onnx" and not importlib.util.find_spec("tf2onnx"):
-        raise InputError("ONNX needs its converter: pip install 'resnet-trainer[onnx]'.")
+        raise InputError(
+            "ONNX needs its converter: pip install tf2onnx (this package's onnx extra)."
+        )
     parent, _, name = output.rpartition("/")
     if kind == "saved_model":
         parent, name, facts = output, "", "assets.extra/model.json"
     else:
         facts = f"{name}.json"
-    if delivery.exists(output) and not delivery.exists(f"{parent}/{facts}"):
-        raise InputError(f"{output} exists, and is not an earlier export. Choose another --output.")
+    is_earlier = {"format", "input", "resize"} <= delivery.read_json(f"{parent}/{facts}").keys()
+    for path in (output, f"{parent}/{facts}"):
+        if not is_earlier and delivery.exists(path):
+            raise InputError(
+                f"{path} exists, and is not an earlier export. Choose another --output."
+            )
     trained = open_weights(settings).for_pixels(255.0)
     with delivery.into(parent) as folder, files.writing(Path(output)):
         write(trained, kind, folder / name)
@@ -123,8 +137,10 @@ def describe(trained: Trained) -> dict[str, Any]:
             "short_side": short_side,
             "size": size,
             "interpolation": view.interpolation,
-            "rule": f"Turn the image upright by its EXIF orientation. {rule}. Use an antialiased "
-            f"{view.interpolation} filter, such as Pillow's. The model normalises the pixels.",
+            "rule": "Turn the image upright by its EXIF orientation, scale it to 8 bits, put white "
+            f"behind transparent parts, and convert it to the input's channels. {rule}. Use an "
+            f"antialiased {view.interpolation} filter, such as Pillow's. The model normalises the "
+            "pixels.",
         },
         "output": {"name": output, "shape": [None, trained.outputs]},
         "classes": list(trained.classes),

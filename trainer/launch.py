@@ -15,7 +15,7 @@ import yaml
 from pipeline import command, schema, storage
 from pipeline.errors import InputError
 from pipeline.shards import PrepareSettings
-from trainer import Config, defaults, main, manifests, recipes
+from trainer import Config, batch_size, main, manifests, recipes
 from trainer.manifests import Launch
 
 JOIN_SECONDS = 1800  # A preempted pod may need a new node, and then the image.
@@ -51,7 +51,7 @@ def _check_training(launch: Launch, arguments: list[str]) -> list[str]:
     _require_lasting("--model_dir", config.model_dir, launch)
     if config.batch_size and config.strategy != "one_device":
         replicas = launch.workers * (launch.gpus or config.cpu_replicas)
-        defaults.check_batch(config.batch_size, replicas, config.accumulation_steps, config.mixes)
+        batch_size.check(config.batch_size, replicas, config.accumulation_steps, config.mixes)
     waits = launch.workers > 1 and "join_timeout" not in flags
     return [*arguments, f"--join_timeout={JOIN_SECONDS}"] if waits else arguments
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer import schedule
 from trainer.schedule import Phase, Plan, Progress
@@ -18,12 +18,12 @@ class Stopwatch:
     seconds: float = 0.0
     waiting: float = 0.0
 
-    def timed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            began = time.perf_counter()
-            batch = next(batches)
-            self.waiting += time.perf_counter() - began
-            yield batch
+
+class StepInput(NamedTuple):
+    """A batch for each pass of one step, and the phase that the step belongs to."""
+
+    phase: Phase
+    batches: list[Any]
 
 
 Callback = Callable[[], object]
@@ -31,19 +31,20 @@ Callback = Callable[[], object]
 
 def run_loop(
     step: Step,
-    batches: Iterator[Any],
+    inputs: Iterator[StepInput],
     plan: Plan,
-    phase: Phase,
     progress: Progress,
     stopwatch: Stopwatch,
     callbacks: Sequence[Callback],
 ) -> None:
-    """Trains to the end of `phase`. A callback ends the run early by raising."""
-    batches, origin = stopwatch.timed(batches), time.perf_counter() - progress.train_seconds
-    while progress.step < phase.stop:
+    """Trains to the end. A callback ends the run early by raising."""
+    origin = time.perf_counter() - progress.train_seconds
+    while progress.step < plan.steps:
         began = time.perf_counter()
+        phase, batches = next(inputs)
+        stopwatch.waiting += time.perf_counter() - began
         progress.learning_rate = schedule.learning_rate(step.config, progress.step, plan.steps)
-        step(batches, progress.learning_rate, phase.shallow)
+        step(iter(batches), progress.learning_rate, phase.shallow)
         progress.step += 1
         stopwatch.steps += 1
         stopwatch.seconds += time.perf_counter() - began

@@ -13,6 +13,8 @@ from trainer.networks import NETWORKS, Network
 
 FOLDER = Path(__file__).parent.parent / "configs"
 MAX_BYTES = 2**20
+# A shipped recipe's values of these suit only its own optimizer.
+TUNED_FOR_OPTIMIZER = ("learning_rate", "reference_batch", "momentum", "weight_decay")
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -35,6 +37,9 @@ def load_config(recipe: str | Path | None = None, **overrides: Any) -> Config:
     if "learning_rate" in overrides:  # A rate that is given beside a recipe is meant as it is.
         values |= {"reference_batch": None}
     config = schema.parse(Config, values | overrides)
+    if recipe in names() and values.get("optimizer", config.optimizer) != config.optimizer:
+        values = {name: value for name, value in values.items() if name not in TUNED_FOR_OPTIMIZER}
+        config = schema.parse(Config, values | overrides)
     if recipe is not None and not config.weights:
         config = replace(config, defaults=config.defaults or "classic")
     return replace(config, model=config.model and load_model(config.model))

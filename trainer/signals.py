@@ -1,4 +1,4 @@
-"""Puts off SIGTERM and Ctrl-C until the loop can save."""
+"""Puts off SIGTERM, Ctrl-C and the other stop signals until the loop can save."""
 
 import contextlib
 import signal
@@ -21,8 +21,7 @@ def deferred(requested: threading.Event) -> Iterator[None]:
         requested.set()
 
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    previous = command.catch_stop_signals(handle) if is_main else {}
     try:
         yield
     finally:

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from pipeline import schema, survey
 from pipeline.errors import Diverged
+from pipeline.holdout import History
 from pipeline.loader import Loader
-from trainer import networks
+from trainer import advice, networks
 from trainer.checkpoint import Checkpoint
 from trainer.config import Config
 from trainer.evaluation import Evaluator
@@ -19,6 +20,7 @@ from trainer.loop import Stopwatch
 from trainer.models import weight_name
 from trainer.schedule import Plan, Progress
 from trainer.step import Step
+from trainer.weights import Augmentation
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Run:
     step: Step
     evaluator: Evaluator
     loaders: dict[str, Loader]
+    history: History = field(default_factory=History)
     progress: Progress = field(default_factory=Progress)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
@@ -56,6 +59,7 @@ class Run:
         facts = {
             "network": schema.plain(networks.find(self.config.model)),
             "preprocessing": schema.plain(self.loaders["validation"].renderer.view),
+            "augmentation": Augmentation.of(schema.plain(self.config))._asdict(),
             "white": self.white,
             **schema.plain(self.step.objective),
             "progress": dataclasses.asdict(self.progress),
@@ -63,19 +67,23 @@ class Run:
                 name: list(loader.renderer.skipped) for name, loader in self.loaders.items()
             },
         }
-        return Checkpoint(facts, arrays)
+        return Checkpoint(facts, arrays, self.history)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        for name, variable in self.variables(optimizer=True).items():
-            variable.assign(checkpoint.arrays[name])
         self.progress = Progress(**checkpoint.facts["progress"])
+        self.history = checkpoint.history or self.history
+        # Format 1 has one count of updates. Blocks that have already joined go on with that.
+        has_joined = self.progress.step > int((self.config.shallow_until or 0) * self.plan.steps)
+        late_updates = checkpoint.arrays["optimizer/updates"] * has_joined
+        arrays = {"optimizer/late_updates": late_updates} | checkpoint.arrays
+        for name, variable in self.variables(optimizer=True).items():
+            variable.assign(arrays[name])
         for name, loader in self.loaders.items():
             loader.renderer.skipped |= dict.fromkeys(checkpoint.facts["skipped"][name])
 
     def require_finite(self, *values: float) -> None:
         if not all(map(math.isfinite, values)):
             raise Diverged(
-                f"The loss is no longer finite at step {self.progress.step:,}. The last good "
-                "checkpoint, if any, is kept. Try a lower --learning_rate, more --warmup, or "
-                "--clip_norm."
+                f"The loss is no longer finite at step {self.progress.step:,}. "
+                + advice.after_divergence(self.config)
             )

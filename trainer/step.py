@@ -48,6 +48,9 @@ class Step:
         self.draws = len(model.branches) if config.stochastic_depth else 0
         self.scaled = config.precision == "float16"
         self.updates = tf.Variable(0.0, dtype=tf.float64)
+        # Blocks that join late count their own updates: Adam's bias correction depends on it.
+        self.late = self.weights.keys() - self._trained(shallow=bool(config.shallow_until)).keys()
+        self.late_updates = tf.Variable(0.0, dtype=tf.float64)
         self.loss_scale = tf.Variable(INITIAL_LOSS_SCALE if self.scaled else 1.0)
         self.good_steps = tf.Variable(0.0)
         self.totals = tf.Variable(tf.zeros(len(objective.names) + 1))
@@ -77,7 +80,7 @@ class Step:
 
     def variables(self) -> dict[str, tf.Variable]:
         """All that a resume needs beside the model that is scored, by its name in a checkpoint."""
-        counters = ("updates", "loss_scale", "good_steps", "totals")
+        counters = ("updates", "late_updates", "loss_scale", "good_steps", "totals")
         unaveraged = self.model.weights if self.averaged else ()
         return (
             {name: getattr(self, name) for name in counters}
@@ -134,11 +137,13 @@ class Step:
         clip = tf.minimum(1.0, config.clip_norm / (norm + 1e-6)) if config.clip_norm else 1.0
         # An overflow on any replica has reached them all through the sum, so all skip the step.
         finite = tf.math.is_finite(norm) if self.scaled else tf.constant(True)
-        count = tf.cast(self.updates + 1, tf.float32)
+        count, late_count = (tf.cast(n + 1, tf.float32) for n in (self.updates, self.late_updates))
         for name, gradient in gradients.items():
             variables = [self.weights[name], *self.slots[name].values()]
             own_rate = rate * config.head_rate if name.startswith("head/") else rate
-            values = self._stepped(gradient, clip, own_rate, count, *(v.value() for v in variables))
+            own_count = late_count if name in self.late else count
+            old = (variable.value() for variable in variables)
+            values = self._stepped(gradient, clip, own_rate, own_count, *old)
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(tf.where(finite, value, variable) if self.scaled else value)
         if self.averaged:
@@ -147,6 +152,8 @@ class Step:
             for average, weight in zip(self.averaged.weights, self.model.weights, strict=True):
                 average.value.assign_add(share * (weight.value - average.value))
         self.updates.assign_add(tf.cast(finite, tf.float64))
+        if self.late & gradients.keys():
+            self.late_updates.assign_add(tf.cast(finite, tf.float64))
         if self.scaled:
             grows = self.good_steps + 1 >= LOSS_SCALE_PATIENCE
             factor = tf.where(finite, tf.where(grows, 2.0, 1.0), 0.5)

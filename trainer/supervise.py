@@ -5,26 +5,29 @@ replaces only the pod that it hit, and the other pods keep their caches.
 """
 
 import contextlib
+import ctypes
+import os
 import signal
 import subprocess
 import sys
 import threading
 import time
 
+from pipeline import command, streams
 from pipeline.errors import Failure, Stopped
 
 MAX_QUICK_RESTARTS, QUICK_SECONDS = 30, 600
+_PR_SET_PDEATHSIG = 1
 
 
 def main(flags: list[str]) -> int:
     signalled = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: signalled.set())
+    command.catch_stop_signals(lambda *_: signalled.set())
     quick_restarts = 0
     while quick_restarts < MAX_QUICK_RESTARTS:
         began = time.monotonic()
         status = _run(flags, signalled)
-        if signalled.is_set() and status == -signal.SIGTERM:  # Before it could catch the signal.
+        if signalled.is_set() and -status in command.STOP_SIGNALS:  # Before it could catch one.
             return Stopped.exit_status
         if signalled.is_set() or status != Stopped.exit_status:
             return status if status >= 0 else 128 - status
@@ -35,7 +38,17 @@ def main(flags: list[str]) -> int:
 
 
 def _run(flags: list[str], signalled: threading.Event) -> int:
-    with subprocess.Popen([sys.executable, "-m", "trainer.main", *flags]) as trainer:
+    supervisor, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+    def stop_with_supervisor() -> None:
+        # Linux sends this when the parent dies, however it dies. TensorFlow never swallows it.
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        prctl(_PR_SET_PDEATHSIG, signal.SIGUSR1)
+        if os.getppid() != supervisor:
+            os._exit(Stopped.exit_status)
+
+    words = [sys.executable, "-m", "trainer.main", *flags]
+    with subprocess.Popen(words, preexec_fn=stop_with_supervisor) as trainer:
         while trainer.poll() is None:
             if signalled.is_set():
                 trainer.terminate()  # Again and again: TensorFlow may swallow one as it starts.
@@ -45,4 +58,5 @@ def _run(flags: list[str], signalled: threading.Event) -> int:
 
 
 if __name__ == "__main__":
+    streams.survive_closed_stderr()
     sys.exit(main(sys.argv[1:]))

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 from pipeline import command
-from pipeline.errors import Failure, Stopped
+from pipeline.errors import Diverged, Failure, InputError, Stopped
 from trainer import signals
 from trainer.cluster import Cluster
 
@@ -64,18 +64,26 @@ class Link:
         return b"".join(parts)
 
 
+def _failure_of(worker: int, exit_status: int, message: str) -> Failure:
+    kinds = {kind.exit_status: kind for kind in (InputError, Diverged, Stopped)}
+    return kinds.get(exit_status, Failure)(f"From worker {worker}: {message}")
+
+
 class Team:
     """All workers of a run, seen from one. A lone worker is a chief without links."""
 
     def __init__(self, cluster: Cluster, links: dict[int, socket.socket], timeout: float) -> None:
         self.cluster, self.timeout = cluster, timeout
         self.links = {worker: Link(links[worker]) for worker in sorted(links)}
-        self.stop = threading.Event()  # A signal has reached some worker.
+        self.stop = threading.Event()  # A signal or a fault has reached some worker.
+        self.cause: Failure | None = None  # That fault.
+        self.note_hang: Callable[[], bool] = lambda: False  # Returns whether it is a repeat.
         self.on_skip: Callable[[str, str], None] = lambda split, name: None
         self.has_stepped = False
         self._signals = contextlib.ExitStack()
         self._phase, self._limit, self._age = "reading the data", float("inf"), 0.0
         self._over, self._ending = threading.Event(), threading.Lock()
+        self._chief_knows = threading.Event()
         self._readers = [
             threading.Thread(target=self._listen, args=(w,), daemon=True) for w in self.links
         ]
@@ -137,6 +145,20 @@ class Team:
         if not self.cluster.is_chief:
             self.links[0].send("skip", [split, name])
 
+    def stop_for(self, failure: Failure) -> None:
+        """Has the chief save and stop after its current step. Returns once the chief knows."""
+        if self.cluster.is_chief:
+            self.cause = self.cause or failure
+            self.stop.set()
+        elif not self._chief_knows.is_set():
+            self.links[0].send("stop", [failure.exit_status, str(failure)])
+            self._chief_knows.wait()
+
+    def await_end(self) -> NoReturn:
+        """Leaves the next move to the chief, whose word or whose silence ends this process."""
+        while True:
+            time.sleep(60)
+
     def end(self, failure: Failure) -> NoReturn:
         """Ends this process and all others, from any thread."""
         self._tell(failure)
@@ -157,10 +179,13 @@ class Team:
                     self.stop.set()
             elif kind == "skip":
                 self.on_skip(*value)
+            elif kind == "stop":
+                self.stop_for(_failure_of(worker, *value))
+                link.send("stopping")
+            elif kind == "stopping":
+                self._chief_knows.set()
             elif kind == "end" and not self.over:
-                failure = Failure(f"From worker {worker}: {value[1]}")
-                failure.exit_status = value[0]
-                self.end(failure)
+                self.end(_failure_of(worker, *value))
             elif kind != "end":
                 if kind == "result":
                     self._over.set()
@@ -188,9 +213,16 @@ class Team:
                 self._time_out(f"No progress for {self._limit:g} s.")
 
     def _time_out(self, cause: str) -> NoReturn:
-        """Without one new step this counts as a crash, so that a hopeless job comes to an end."""
-        kind = Stopped if self.has_stepped else Failure
-        self.end(kind(f"{cause} {self.positions()} If it is only slow, raise --hang_timeout."))
+        """Without any gain this counts as a crash, so that a hopeless job comes to an end."""
+        message, repeats = f"{cause} {self.positions()}", []
+        # On a thread, because the disk may be what hangs.
+        noting = threading.Thread(target=lambda: repeats.append(self.note_hang()), daemon=True)
+        noting.start()
+        noting.join(5)
+        if any(repeats):
+            message += " The run has got no further than when it last hung."
+        kind = Stopped if self.has_stepped and not any(repeats) else Failure
+        self.end(kind(f"{message} If it is only slow, raise --hang_timeout."))
 
     def positions(self) -> str:
         found = {worker: link.where for worker, link in self.links.items()}

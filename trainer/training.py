@@ -12,7 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from pipeline.errors import Stopped
+from pipeline.errors import Diverged, Stopped
+from pipeline.holdout import History
 from pipeline.index import Dataset
 from pipeline.loader import Loader
 from pipeline.survey import Preprocessing
@@ -20,26 +21,26 @@ from trainer import (
     callbacks,
     checkpoint,
     console,
-    defaults,
     devices,
     memory,
     networks,
-    schedule,
     transfer,
 )
 from trainer.board import Board
 from trainer.config import Config
 from trainer.devices import Devices
 from trainer.evaluation import Evaluator
+from trainer.feed import feed
 from trainer.loop import Callback, run_loop
 from trainer.models import Model, build_model
 from trainer.objective import normalize, objective_of
 from trainer.profiling import Profiler
 from trainer.run_folder import RunFolder
 from trainer.schedule import Plan
+from trainer.splitting import Division
 from trainer.state import Run
 from trainer.step import Step
-from trainer.team import PATIENCE, Team
+from trainer.team import Team
 from trainer.weights import Trained
 
 log = logging.getLogger(__name__)
@@ -54,29 +55,32 @@ _LOST_PEER = (
 
 def run(
     config: Config,
-    dataset: Dataset,
-    data: dict[str, Any],
+    division: Division,
     folder: RunFolder,
     team: Team,
     trained: Trained | None,
 ) -> dict[str, Any] | None:
     """Trains to the end, from the newest checkpoint if there is one. The chief gets the result."""
-    is_chief = team.cluster.is_chief
+    is_chief, dataset = team.cluster.is_chief, division.dataset
     with _explaining_errors(team, config), contextlib.ExitStack() as stack:
         replicas = devices.set_up(config, team.cluster)
-        config = defaults.for_devices(
-            config, replicas.replicas, replicas.precision, replicas.on_gpu
-        )
         log.info(_headline(config, dataset, replicas))
         run = assemble(config, dataset, replicas, stack, trained)
+        run.history = ((trained and trained.history) or History()).after(dataset)
         _resume(run, folder, team)
-        _share_skips(run, team)
+        _share_faults(run, team)
         team.defer_signals()
         if is_chief:
-            folder.begin(config, data, run.progress)
+            folder.begin(config, division.record, run.progress)
+            team.note_hang = lambda: folder.note_hang(run.progress.step)
         validation, between_steps = _callbacks(run, folder, team, stack)
-        validation()  # A signal may have cut the last one short.
-        _train(run, replicas, team, between_steps)
+        try:
+            validation()  # A signal may have cut the last one short.
+            inputs = feed(run, replicas, team)
+            run_loop(run.step, inputs, run.plan, run.progress, run.stopwatch, between_steps)
+        except Diverged:
+            folder.note(diverged=True)
+            raise
         team.gather(None)  # Every worker's skips have arrived before this does.
     if not is_chief:
         return None
@@ -106,7 +110,7 @@ def assemble(
         averaged = _model(config, dataset) if config.ema_decay else None
         step = Step(model, objective, config, replicas.strategy, averaged)
     if trained:
-        transfer.start_from(model, trained, objective)
+        transfer.start_from(model, trained, objective, trained.has_seen(dataset.train))
     scored, view = averaged or model, Preprocessing.of(config)
     evaluator = Evaluator(
         lambda images: scored(normalize(images, view), training=False),
@@ -136,22 +140,6 @@ def _model(config: Any, dataset: Dataset) -> Model:
     return model
 
 
-def _train(run: Run, replicas: Devices, team: Team, between_steps: list[Callback]) -> None:
-    loader, plan, progress = run.loaders["train"], run.plan, run.progress
-    phases = schedule.phases(run.config, plan.steps)
-    for phase in (phase for phase in phases if phase.stop > progress.step):
-        if len(phases) > 1:
-            depth = "each stage's first block" if phase.shallow else "the whole network"
-            log.info(
-                "Steps %d to %d: %s, at %d px.", progress.step + 1, phase.stop, depth, phase.size
-            )
-        team.at(f"compiling step {progress.step + 1}", PATIENCE)
-        start, stop = progress.step * plan.batch_size, phase.stop * plan.batch_size
-        samples = loader.training(start, stop, phase.size, run.step.draws)
-        batches = loader.iterate(replicas.distribute(samples))
-        run_loop(run.step, batches, plan, phase, progress, run.stopwatch, between_steps)
-
-
 def _resume(run: Run, folder: RunFolder, team: Team) -> None:
     """The chief sends its checkpoint, so the others need not share its disk."""
     saved, packed = folder.checkpoints.latest() if team.cluster.is_chief else None, io.BytesIO()
@@ -163,8 +151,9 @@ def _resume(run: Run, folder: RunFolder, team: Team) -> None:
         log.info("Resuming from step %s.", f"{run.progress.step:,}")
 
 
-def _share_skips(run: Run, team: Team) -> None:
-    """The chief learns of every unreadable image, so that its checkpoints and result name them."""
+def _share_faults(run: Run, team: Team) -> None:
+    """The chief learns of every unreadable image, to name it, and of a failing disk, to save."""
+    run.loaders["validation"].renderer.on_scoring_failure = team.stop_for
     team.on_skip = lambda split, name: run.loaders[split].renderer.skipped.setdefault(name)
     for split, loader in run.loaders.items():
         loader.renderer.on_skip = functools.partial(team.report_skip, split)
@@ -185,7 +174,7 @@ def _callbacks(
         stack.callback(close)
     if not first:
         callbacks.introduce(run, board, (folder.path / "config.yaml").read_text("utf-8"))
-    saving = callbacks.Saving(run, folder, team.stop)
+    saving = callbacks.Saving(run, folder, team)
     validation = callbacks.Validation(run, team, folder, board, screen, saving)
     log_line = callbacks.Logging(run, folder, board, screen)
     histograms = functools.partial(callbacks.write_histograms, run, board)
@@ -200,7 +189,9 @@ def _explaining_errors(team: Team, config: Any) -> Iterator[None]:
     try:
         yield
     except tf.errors.ResourceExhaustedError:
-        raise memory.too_large(config, team.cluster.size * devices.local_count(config)) from None
+        raise memory.too_large(
+            config, team.cluster.size * devices.hardware(config).replicas
+        ) from None
     except _LOST_PEER as error:
         if not team.links:
             raise
@@ -220,7 +211,8 @@ def _headline(config: Any, dataset: Dataset, replicas: Devices) -> str:
         f"XLA {'on' if config.xla else 'off'}; data {config.data or 'arrays'} "
         f"({len(dataset.train):,} + {len(dataset.validation):,} images, {targets}, "
         f"{config.image_size} px); global batch {config.batch_size:,}"
-        f"{', batch norm synchronised' if config.sync_bn else ''}; {config.optimizer}."
+        f"{', batch norm synchronised' if config.sync_bn else ''}; "
+        f"{config.optimizer} at a peak rate of {config.learning_rate:.3g}."
     )
 
 

@@ -1,21 +1,26 @@
 """Opens `--weights`: a run folder, a checkpoint or published weights, wherever they lie."""
 
+import contextlib
+import json
 import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from pipeline import cache, datasets, schema, staging, storage
 from pipeline.errors import InputError
+from pipeline.holdout import History
+from pipeline.index import Split
 from pipeline.schema import setting
 from pipeline.settings import CacheSettings
 from pipeline.survey import Preprocessing
 from trainer import checkpoint, published
 from trainer.checkpoint import Checkpoint, Checkpoints
 from trainer.networks import Network, check_size
+from trainer.run_folder import is_record
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +43,27 @@ class WeightsSettings(CacheSettings):
     )
 
 
+class Augmentation(NamedTuple):
+    """The crops and flips that a model was trained with, at its training size."""
+
+    crop: str
+    flip: bool
+    min_crop_area: float
+    crop_padding: int
+    image_size: int
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Self:
+        return cls(*(settings[name] for name in cls._fields))
+
+
 @dataclass(frozen=True)
 class Trained:
-    """A model, and all that using it takes. For regression, `classes` is empty."""
+    """A model, and all that using it takes. For regression, `classes` is empty.
+
+    Published weights have no `augmentation`, and an empty `history`. A checkpoint of format 1 has
+    no `history`, but may have the `record` of its run: the content of `run.json`.
+    """
 
     network: Network
     view: Preprocessing
@@ -49,12 +72,19 @@ class Trained:
     target_mean: tuple[float, ...]
     target_std: tuple[float, ...]
     arrays: dict[str, np.ndarray]
+    augmentation: Augmentation | None = None
+    history: History | None = None
+    record: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, saved: Checkpoint) -> Self:
+    def of(cls, saved: Checkpoint, record: dict[str, Any] | None = None) -> Self:
         facts = saved.facts
         view: dict[str, Any] = facts["preprocessing"]
         view = view | {key: tuple(view[key]) for key in ("mean", "std")}
+        augmentation = facts.get("augmentation") or (record or {}).get("settings")
+        if not augmentation and facts.get("format") == 1:  # Only what cannot harm is assumed.
+            crop = "resized" if view["center_crop"] else "none"
+            augmentation = Augmentation(crop, False, 0.0, 0, view["image_size"])._asdict()
         return cls(
             schema.parse(Network, facts["network"]),
             Preprocessing(**view),
@@ -63,11 +93,21 @@ class Trained:
             tuple(facts.get("target_mean", ())),
             tuple(facts.get("target_std", ())),
             {name.removeprefix("model/"): array for name, array in saved.arrays.items()},
+            Augmentation.of(augmentation) if augmentation else None,
+            saved.history if "format" in facts else History(),
+            record,
         )
 
     @property
     def outputs(self) -> int:
         return len(self.classes or self.target_mean)
+
+    def trained_on(self, split: Split) -> np.ndarray:
+        """A mask of the examples that the model is known to have been trained on."""
+        return np.isin(split.hashes(), (self.history or History()).trained)
+
+    def has_seen(self, split: Split) -> bool:
+        return bool(self.trained_on(split).any())
 
     def for_pixels(self, white: float | None) -> Self:
         """The same model, for images in which a white pixel has the value `white`."""
@@ -106,9 +146,20 @@ def load(source: str, settings: CacheSettings) -> Trained:
     if source.startswith(published.SCHEME):
         return Trained.of(published.read(published.download(source)))
     if not source.startswith(storage.SCHEME):
-        return Trained.of(_read(Path(source), source))
+        return _open(Path(source), source)
     with cache.held(folder := cache.place(settings, "weights", source)):
-        return Trained.of(_read(_fetch(source, folder), source))
+        return _open(_fetch(source, folder), source)
+
+
+def _open(path: Path, source: str) -> Trained:
+    saved = _read(path, source)
+    if saved.facts.get("format") == 1:
+        inner = path if path.is_dir() else path.parent
+        run = inner.parent if inner.name == "checkpoints" else inner
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            if is_record(record := json.loads((run / "run.json").read_bytes())):
+                return Trained.of(saved, record)
+    return Trained.of(saved)
 
 
 def _fetch(url: str, folder: Path) -> Path:

@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from pipeline import retry
 from pipeline.errors import InputError
 from pipeline.index import ArraySplit, Dataset
 from pipeline.settings import DataSettings
 from pipeline.sources import targets
-from pipeline.sources.tree import Tree, by_split
+from pipeline.sources.tree import Tree
 
 MAX_CHANNELS = 64
 _IDX_NAME = re.compile(r"images[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
-def from_arrays(arrays: Mapping[str, Any], task: str | None) -> Dataset:
+def from_arrays(arrays: Mapping[str, Any], task: str | None, wants_test: bool = False) -> Dataset:
     """From `x_train` and `y_train`, with `x_val` or `x_test` and its targets if present."""
-    other = next((s for s in ("val", "valid", "test") if {f"x_{s}", f"y_{s}"} & set(arrays)), None)
+    scored = ("test",) if wants_test else ("val", "valid", "test")
+    other = next((s for s in scored if {f"x_{s}", f"y_{s}"} & set(arrays)), None)
     splits = ["train", other] if other else ["train"]
     if missing := [f"{v}_{s}" for s in splits for v in "xy" if f"{v}_{s}" not in arrays]:
         raise InputError(f"The data has no array {missing[0]}, only: {', '.join(arrays)}.")
@@ -34,9 +36,7 @@ def from_arrays(arrays: Mapping[str, Any], task: str | None) -> Dataset:
     if (images[0].dtype, images[0].shape[3]) != (images[-1].dtype, images[-1].shape[3]):
         found = [f"{x.dtype} with {x.shape[3]} channels" for x in images]
         raise InputError(f"x_train is {found[0]}, but x_{other} is {found[1]}. Make them alike.")
-    train, *rest = (
-        ArraySplit(x, np.arange(len(x)), y) for x, y in zip(images, labels, strict=True)
-    )
+    train, *rest = map(ArraySplit.of, images, labels)
     validation = rest[0] if rest else train.take(np.arange(0))
     return Dataset(classes, train, validation, {"train": [], "validation": []})
 
@@ -49,8 +49,9 @@ def read_npz(tree: Tree, settings: DataSettings) -> Dataset | None:
         with open(tree.path(files[0]), "rb") as raw, np.lib.npyio.NpzFile(raw) as file:
             arrays = {key.lower(): file[key] for key in file}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        retry.raise_if_disk_fault(error)
         raise InputError(f"{tree.path(files[0])} is not a readable .npz file: {error}.") from None
-    return from_arrays(arrays, settings.task)
+    return from_arrays(arrays, settings.task, tree.wants_test)
 
 
 def read_idx(tree: Tree, settings: DataSettings) -> Dataset | None:
@@ -62,7 +63,7 @@ def read_idx(tree: Tree, settings: DataSettings) -> Dataset | None:
     if not files:
         return None
     arrays = {}
-    for split, found in zip(("train", "val"), by_split(files).values(), strict=True):
+    for split, found in zip(("train", "val"), tree.by_split(files).values(), strict=True):
         if len(found) > 1:
             raise InputError(f"{tree.root} has several sets of IDX files: {', '.join(found)}.")
         for name in found:
@@ -84,6 +85,7 @@ def _load_idx(path: str) -> np.ndarray:
         shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
         return np.frombuffer(data, _IDX_TYPES[data[2]], offset=4 + shape.nbytes).reshape(shape)
     except (OSError, ValueError, LookupError, EOFError, zlib.error) as error:
+        retry.raise_if_disk_fault(error)
         raise InputError(f"{path} is damaged, or is not an IDX file: {error}.") from None
 
 

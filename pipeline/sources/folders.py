@@ -8,7 +8,7 @@ from pipeline.index import Dataset
 from pipeline.listing import Listing, list_files
 from pipeline.settings import DataSettings
 from pipeline.sources import imagenet, spreadsheet
-from pipeline.sources.tree import SPLIT_WORDS, Tree, Unlabelled, by_split, split_word
+from pipeline.sources.tree import SPLIT_WORDS, Tree, Unlabelled, split_word
 
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 _SOLUTION = "LOC_val_solution.csv"
@@ -69,7 +69,7 @@ def _split_folders(tree: Tree, top: str) -> dict[str, list[str]]:
         return {"train": [], "validation": []}
     # A flat `test` is a competition's, without labels. A flat `val` may be ImageNet's.
     flat = [name for name in named if name.lower() in SPLIT_WORDS["validation"][:3]]
-    splits = by_split(sorted({*nested, *flat}) if nested else named)
+    splits = tree.by_split(sorted({*nested, *flat}) if nested else named)
     return {split: [os.path.join(top, name) for name in found] for split, found in splits.items()}
 
 
@@ -93,11 +93,11 @@ def _list(tree: Tree, folder: str) -> Listing:
             return _list(tree, inner)
     loose = [os.path.join(folder, name) for name in entries.files if decode.has_image_name(name)]
     if loose and not entries.folders:
-        return list_files(tree.root, zip(loose, _flat_labels(tree, loose), strict=True))
+        return list_files(tree, zip(loose, _flat_labels(tree, loose), strict=True))
     labelled = (
         (file, name) for name in entries.folders for file in tree.walk(os.path.join(folder, name))
     )
-    return list_files(tree.root, labelled)
+    return list_files(tree, labelled)
 
 
 def _flat_labels(tree: Tree, files: list[str]) -> list[str]:

@@ -3,26 +3,28 @@
 import functools
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from pipeline import cache, files, machine, records
+from pipeline import cache, files, labels, machine, records, retry
 from pipeline.errors import InputError
 from pipeline.index import Dataset
 from pipeline.listing import in_threads
 from pipeline.settings import DataSettings
 from pipeline.sources import tfrecords
-from pipeline.sources.tree import Tree, by_split
+from pipeline.sources.tree import Tree
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 
 
 def read(tree: Tree, settings: DataSettings) -> Dataset | None:
-    splits = by_split(tree.find(r"\.parquet$"))
-    sources = splits["train"] + splits["validation"]
+    tables = tree.find(r"\.parquet$")
+    splits = tree.by_split(tables)
+    sources = list(dict.fromkeys(splits["train"] + splits["validation"]))
     if not sources:
         return None
     for found in splits.values():
@@ -39,7 +41,8 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         copies = in_threads(copy, sources, min(machine.cores(), 8))
         list(tqdm(copies, "Converting", len(sources), unit=" files", disable=None))
 
-    inner = Tree(str(cache.converted(tree, settings, sources, convert)))
+    part = "-test" if tree.wants_test else ""
+    inner = Tree(str(cache.converted(tree, settings, tables, convert, part)), tree.wants_test)
     named = {split: [shards[name] for name in found] for split, found in splits.items()}
     build = functools.partial(tfrecords.read_shards, inner, named, settings.task, classes)
     return cache.indexed(inner, settings, build)
@@ -51,6 +54,7 @@ def _open(path: str) -> Any:
     try:
         return pyarrow.parquet.ParquetFile(path, buffer_size=2**20)
     except (ValueError, OSError) as error:
+        retry.raise_if_disk_fault(error)
         raise InputError(f"{path} is damaged, or is not Parquet: {error}") from None
 
 
@@ -65,6 +69,12 @@ def _columns(table: Any, path: str, settings: DataSettings) -> tuple[str, list[s
             f"{path} needs the columns image and label, or those in --target_columns, but has: "
             f"{', '.join(schema.names)}."
         )
+    for kind in (schema.field(name).type for name in targets):
+        # Lists of floats may be values. Any others are labels, unless the user says otherwise.
+        item = str(getattr(kind, "value_type", "")) if "list" in str(kind) else None
+        is_number = item and re.match(r"u?int|bool", item) and settings.task == "regression"
+        if item and not (is_number or re.match(r"(half)?float|double", item)):
+            raise labels.several_labels(path)
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     return image, targets, info.get("features", {}).get(targets[0], {}).get("names", [])
 
@@ -99,4 +109,5 @@ def _rows(table: Any, path: str, columns: list[str]) -> Any:
         for batch in table.iter_batches(64, columns=columns, use_threads=False):
             yield from batch.to_pylist()
     except (ValueError, OSError) as error:
+        retry.raise_if_disk_fault(error)
         raise InputError(f"{path} is damaged: {error}") from None

@@ -11,7 +11,7 @@ from pipeline.listing import list_files
 from pipeline.settings import DataSettings
 from pipeline.sources import columns, spreadsheet
 from pipeline.sources.columns import Columns
-from pipeline.sources.tree import Tree, Unlabelled, by_split, split_word
+from pipeline.sources.tree import Tree, Unlabelled, split_word
 
 _MISSING = ("", "n/a", "#n/a", "na", "nan", "null", "-")
 _IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}  # fast.ai's column.
@@ -21,22 +21,26 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     tables = _tables(tree, settings)
     if not tables:
         return None
-    splits = by_split(list(tables))
+    splits = tree.by_split(list(tables))
     rows: dict[str, list[tuple[str, str]]] = {"train": [], "validation": [], "test": []}
     for split, names in splits.items():
         if len(names) > 1:
             raise InputError(f"{tree.root} has both {names[0]} and {names[1]}. Pass one as --data.")
+        usual = "test" if tree.wants_test and split == "validation" else split
         for own_split, path, label in _rows(tree, tables[names[0]]) if names else ():
-            rows[own_split or split].append((path, label))
-    rows = {"train": rows["train"], "validation": rows["validation"] or rows["test"]}
+            rows[own_split or usual].append((path, label))
+    scored = rows["test"] if tree.wants_test else rows["validation"] or rows["test"]
+    rows = {"train": rows["train"], "validation": scored}
     first = tables[splits["train"][0]]
     spellings = list(dict.fromkeys(label for found in rows.values() for _, label in found))
     regress, new = _interpret(spellings, first, tree, settings.task)
     listings = {
-        split: list_files(tree.root, ((path, new[label]) for path, label in found), sure=True)
+        split: list_files(tree, ((path, new[label]) for path, label in found), sure=True)
         for split, found in rows.items()
     }
-    return (labels.join_values if regress else labels.join)(tree.root, listings)
+    if regress:
+        return labels.join_values(tree.root, listings, settings.task)
+    return labels.join(tree.root, listings)
 
 
 def _tables(tree: Tree, settings: DataSettings) -> dict[str, Columns]:

@@ -13,7 +13,7 @@ from pipeline.index import Dataset
 from pipeline.listing import Listing, Window, gather
 from pipeline.settings import DataSettings
 from pipeline.sources import imagenet
-from pipeline.sources.tree import Tree, Unlabelled, by_split, is_clutter, split_word
+from pipeline.sources.tree import Tree, Unlabelled, is_clutter, split_word
 
 BLOCK = 512
 _MAX_TEXT = 2**20  # For long names and labels.
@@ -38,15 +38,15 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
 
     listings = {
         split: gather(scan, (part for file in found for part in _parts(tree, file)))
-        for split, found in by_split(files).items()
+        for split, found in tree.by_split(files).items()
     }
     if all(label.startswith("#") for label in listings["train"].spellings()):
         numbered = {s: x.relabel({k: k[1:] for k in x.spellings()}) for s, x in listings.items()}
         return labels.join_numbered(tree.root, numbered)
     train, validation = listings["train"], listings["validation"]
-    own = _classes(train.spellings())
+    own = _classes(tree, train.spellings())
     if validation.spellings():
-        validation = validation.relabel(_classes(validation.spellings())["train"])
+        validation = validation.relabel(_classes(tree, validation.spellings())["train"])
     else:
         validation = train.relabel(own["validation"])
     train, classes = train.relabel(own["train"]), []
@@ -122,6 +122,8 @@ def _scan(window: Window, file: str, tar: Member) -> Listing:
             if numbers:
                 own = numbers.get(image.name.rpartition(".")[0])
                 label = f"#{own or next(iter(numbers.values()))}"
+                if re.search(r"\d[\s,;|]+\d|['\"],", label):
+                    raise labels.several_labels(f"{image.name} in {window.path}")
             elif not re.search(r"n\d{8}$", folder) and (
                 synset := imagenet.validation_synset(image.name)
             ):
@@ -166,7 +168,7 @@ def _number(content: bytes, base: str, suffix: str) -> dict[str, str]:
     return {}
 
 
-def _classes(folders: list[str]) -> dict[str, dict[str, str]]:
+def _classes(tree: Tree, folders: list[str]) -> dict[str, dict[str, str]]:
     """For each split, the class that each folder stands for, as if the tars were unpacked."""
     paths = {folder: [part for part in folder.split("/") if part] for folder in folders}
     levels = zip(*(parts[:-1] for parts in paths.values()), strict=False)
@@ -177,5 +179,5 @@ def _classes(folders: list[str]) -> dict[str, dict[str, str]]:
         return {"train": {folder: parts[0] for folder, parts in paths.items()}, "validation": {}}
     return {
         split: {f: parts[1] for f, parts in paths.items() if len(parts) > 1 and parts[0] in tops}
-        for split, tops in by_split(nested).items()
+        for split, tops in tree.by_split(nested).items()
     }

@@ -1,15 +1,16 @@
 """TFDS: `tfds:NAME`, which TFDS downloads and prepares, and its folders, read in place."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pipeline import cache, machine
-from pipeline.errors import InputError
+from pipeline.errors import Failure, InputError
 from pipeline.index import Dataset
 from pipeline.settings import DataSettings
 from pipeline.sources import tfrecords
-from pipeline.sources.tree import Tree, by_split
+from pipeline.sources.tree import Tree
 
 SCHEME = "tfds:"
 INDEX = "index.npz"  # `pipeline.prepare` leaves one beside its shards,
@@ -33,7 +34,8 @@ def fetch(name: str) -> str:
     except Exception as error:  # Each data set's own code may raise anything.
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         reason = " ".join(line for line in lines if not line.startswith("- "))
-        raise InputError(f"TFDS cannot provide {name}: {reason[:600]}") from None
+        kind = Failure if isinstance(error, OSError) else InputError  # As a download that failed.
+        raise kind(f"TFDS cannot provide {name}: {reason[:600]}") from None
     return str(builder.data_dir)
 
 
@@ -47,9 +49,17 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     if not found:
         return None
     stored = cache.load_index(Path(tree.path(found[0]), INDEX), tree.path(found[0]).rstrip("/"))
-    if stored and _holds(stored[1], tree, found[0]):
-        return stored[0]
-    return read_folder(tree, found[0], settings.task)
+    if tree.wants_test or not (stored and _holds(stored.stamps, tree, found[0])):
+        return read_folder(tree, found[0], settings.task)
+    if stored.format < cache.FORMAT:  # Its rows lack content hashes, so the shards are scanned.
+        return read_prepared(tree, found[0], stored.dataset)
+    return stored.dataset
+
+
+def read_prepared(tree: Tree, folder: str, known: Dataset) -> Dataset:
+    """The shards of `pipeline.prepare`, with the class names and skipped files of `known`."""
+    scanned = read_folder(tree, folder, None if known.classes else "regression")
+    return replace(scanned, classes=known.classes, skipped=known.skipped)
 
 
 def _holds(sizes: dict[str, int], tree: Tree, folder: str) -> bool:
@@ -81,7 +91,7 @@ def read_folder(tree: Tree, folder: str, task: str | None) -> Dataset:
         split: [
             os.path.join(folder, file) for name in names[:1] for file in info.splits[name].filenames
         ]
-        for split, names in by_split(sorted(info.splits, key=len)).items()
+        for split, names in tree.by_split(sorted(info.splits, key=len)).items()
     }
     label = features[targets[0]]
     classes = label.names if isinstance(label, tfds.features.ClassLabel) else ()

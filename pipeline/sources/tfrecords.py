@@ -9,7 +9,7 @@ from pipeline.errors import InputError
 from pipeline.index import Dataset
 from pipeline.listing import Listing, Window, gather
 from pipeline.settings import DataSettings
-from pipeline.sources.tree import Tree, by_split
+from pipeline.sources.tree import Tree
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _FILE_KEYS = ("image/filename", "file_name")
 
 def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     files = tree.find(r"-\d+-of-\d+$|\.tfrec(ords?)?$")
-    return read_shards(tree, by_split(files), settings.task) if files else None
+    return read_shards(tree, tree.by_split(files), settings.task) if files else None
 
 
 def read_shards(
@@ -36,8 +36,8 @@ def read_shards(
     for split, files in splits.items():
         if files and (of := re.search(r"-of-(\d+)", files[0])) and len(files) < int(of[1]):
             log.warning("Only %d of the %d %s shards are there.", len(files), int(of[1]), split)
-        listings[split] = gather(lambda file: _scan(tree, file, *keys), files)
-    if list(listings["validation"].labels) == ["number:-1:"]:  # A test split without its labels.
+        listings[split] = gather(lambda file: _scan(tree, file, task, *keys), files)
+    if list(listings["validation"].labels) == ["number:-1:"]:  # A test split without labels.
         listings["validation"] = Listing()
     parts = {x: x.split(":", 2) for listing in listings.values() for x in listing.spellings()}
     kinds, named = {kind for kind, _, _ in parts.values()}, all(name for *_, name in parts.values())
@@ -46,8 +46,8 @@ def read_shards(
         new = {label: found[part] for label, found in parts.items()}
         return {split: listing.relabel(new) for split, listing in listings.items()}
 
-    if "values" in kinds or (task == "regression" and "text" not in kinds):
-        return labels.join_values(tree.root, relabelled(1))
+    if "values" in kinds:
+        return labels.join_values(tree.root, relabelled(1), task)
     if classes or not named:
         return labels.join_numbered(tree.root, relabelled(1), classes)
     for split, listing in listings.items():
@@ -55,7 +55,9 @@ def read_shards(
     return labels.join(tree.root, relabelled(2))
 
 
-def _scan(tree: Tree, file: str, image_keys: Sequence[str], label_keys: Sequence[str]) -> Listing:
+def _scan(
+    tree: Tree, file: str, task: str | None, image_keys: Sequence[str], label_keys: Sequence[str]
+) -> Listing:
     """Labels are `kind:number:name`, since a record may have a number, a name or both."""
     listing, keys = Listing(), None
     with Window(tree.watch(file)) as window:
@@ -64,21 +66,29 @@ def _scan(tree: Tree, file: str, image_keys: Sequence[str], label_keys: Sequence
                 next((key.encode() for key in wanted if key.encode() in features), b"")
                 for wanted in (image_keys, label_keys, _NAME_KEYS, _FILE_KEYS)
             ]
-            kind, span = records.payload(window, features.get(keys[0]))
-            target, name, member = (records.value(window, features.get(key)) for key in keys[1:])
-            if kind != records.BYTES or target is None:
+            span = records.first_bytes(window, features.get(keys[0]))
+            try:
+                target, name, member = (records.values(window, features.get(k)) for k in keys[1:])
+            except IndexError:
+                raise window.damaged(min(features.values())[0]) from None
+            if not (span and target):
                 raise InputError(
                     f"Record {number} of {window.path} needs an image ({', '.join(image_keys)}) "
                     f"and a label ({', '.join(label_keys)}), but has: "
                     f"{b', '.join(features).decode(errors='replace')}."
                 )
-            if isinstance(target, list):
+            first = target[0]
+            if isinstance(first, float) or (task == "regression" and isinstance(first, int)):
                 label = f"values:{labels.spell_values(target)}:"
-            elif isinstance(target, str):
-                label = f"text::{target}"
+            elif len(target) > 1:
+                raise labels.several_labels(f"Record {number} of {window.path}")
+            elif isinstance(first, str):
+                label = f"text::{first}"
             else:
-                label = f"number:{target}:{name or ''}"
-            listing.add(window, file, label, str(member or f"record {number}"), span)
+                label = f"number:{first}:{name[0] if name else ''}"
+            listing.add(
+                window, file, label, "".join(map(str, member[:1])) or f"record {number}", span
+            )
     return listing
 
 

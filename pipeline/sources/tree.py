@@ -2,16 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import InputError
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found", "$recycle.bin")
+# What `trainer.evaluate --output` writes. Its pictures are no images to train on.
+REPORT_FILES = frozenset(
+    "accuracy_by_class.csv confusion.csv confusion.png mistakes.csv mistakes.png".split()
+)
+TEST_WORDS = ("test", "testing", "t10k")
 # In order of preference: `test` stands in only where there is no validation split.
 SPLIT_WORDS = {
     "train": ("train", "training"),
-    "validation": ("val", "valid", "validation", "test", "testing", "t10k"),
+    "validation": ("val", "valid", "validation", *TEST_WORDS),
 }
 
 
@@ -31,21 +36,6 @@ def split_word(name: str) -> str | None:
     return next((word for word in reversed(words) if word in known), None)
 
 
-def by_split(paths: list[str]) -> dict[str, list[str]]:
-    """Sorts paths into splits by their names. Those that name none stand in for training."""
-    words = [split_word(path) for path in paths]
-    splits = {}
-    for split, spellings in SPLIT_WORDS.items():
-        best = next((word for word in spellings if word in words), "")
-        splits[split] = [path for path, word in zip(paths, words, strict=True) if word == best]
-    if not splits["train"]:
-        unnamed = [path for path, word in zip(paths, words, strict=True) if not word]
-        if not unnamed:
-            return {"train": splits["validation"], "validation": []}
-        splits["train"] = unnamed
-    return splits
-
-
 @dataclass(frozen=True)
 class Entries:
     """The names in one folder, sorted."""
@@ -55,12 +45,30 @@ class Entries:
 
 
 class Tree:
-    """The folder `root`, or only one file in it. Paths are relative to `root`."""
+    """The folder `root`, or only one file in it. Paths are relative to `root`.
 
-    def __init__(self, path: str) -> None:
+    With `wants_test`, sources give the test split, if there is one, as the validation split.
+    """
+
+    def __init__(self, path: str, wants_test: bool = False) -> None:
         self.root, self.only = (path, "") if os.path.isdir(path) else os.path.split(path)
         self.stamps: dict[str, list[int] | None] = {}
+        self.unopened: list[str] = []  # Files that were missing or forbidden.
+        self.wants_test = wants_test
         self._near: dict[str, Entries] = {}
+
+    def by_split(self, paths: list[str]) -> dict[str, list[str]]:
+        """Sorts paths into splits by their names. Those that name none stand in for training."""
+        words = [split_word(path) for path in paths]
+
+        def named(spellings: Sequence[str | None]) -> list[str]:
+            best = next((word for word in spellings if word in words), "")
+            return [path for path, word in zip(paths, words, strict=True) if word == best]
+
+        train, validation = named((*SPLIT_WORDS["train"], None)), named(SPLIT_WORDS["validation"])
+        if self.wants_test:
+            return {"train": train or validation, "validation": named(TEST_WORDS)}
+        return {"train": train or validation, "validation": validation if train else []}
 
     def path(self, relative: str) -> str:
         return os.path.join(self.root, relative)
@@ -73,8 +81,9 @@ class Tree:
     def entries(self, folder: str = "") -> Entries:
         """What a folder holds, remembered because every source asks about the top levels."""
         if folder not in self._near:
-            only = self.only and not folder
-            self._near[folder] = Entries([], [self.only]) if only else self._scan(folder)
+            found = Entries([], [self.only]) if self.only and not folder else self._scan(folder)
+            kept = [n for n in found.folders if not self._is_report(os.path.join(folder, n))]
+            self._near[folder] = Entries(kept, found.files)
         return self._near[folder]
 
     def find(self, pattern: str, folder: str = "", depth: int = 3) -> list[str]:
@@ -107,9 +116,16 @@ class Tree:
                         folders.append(entry.name)
                     elif entry.is_file() or entry.is_symlink():  # A broken link is reported later.
                         files.append(entry.name)
-        except OSError as error:
+        except PermissionError as error:
             raise InputError(f"Cannot list {self.path(folder)}: {error.strerror}.") from None
+        if REPORT_FILES.issubset(files):
+            files = [name for name in files if name not in REPORT_FILES]
         return Entries(sorted(folders), sorted(files))
+
+    def _is_report(self, folder: str) -> bool:
+        """Whether a folder holds a report and nothing else."""
+        has_report = all(os.path.exists(self.path(f"{folder}/{name}")) for name in REPORT_FILES)
+        return has_report and self._scan(folder) == Entries([], [])
 
 
 def stamp(path: str) -> list[int] | None:

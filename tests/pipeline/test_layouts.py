@@ -246,9 +246,9 @@ def test_records_agree_with_tensorflow(tmp_path):
     assert found == [tf.train.Example.FromString(layouts.example(**row)) for row in rows]
     with listing.Window(str(path)) as window:
         assert [
-            {k.decode(): records.value(window, v) for k, v in f.items()}
+            {k.decode(): records.values(window, v) for k, v in f.items()}
             for f in records.scan(window)
-        ] == rows
+        ] == [row | {"text": [row["text"]], "int": [row["int"]]} for row in rows]
 
 
 def test_the_first_validation_images_have_their_published_classes():

@@ -1,5 +1,4 @@
 import io
-import shutil
 
 import numpy as np
 import pytest
@@ -130,14 +129,15 @@ def test_an_image_that_breaks_later_is_replaced_and_the_rest_stay(tmp_path):
     train, samples = loader(tmp_path, image_size=16), np.arange(120)
     before = train.batch(samples)
     victim = tmp_path / train.split.name(7)
-    victim.write_bytes(victim.read_bytes()[:-200])
+    victim.write_bytes(victim.read_bytes()[:-200] + bytes(200))
     after = train.batch(samples)
     changed = (before["images"] != after["images"]).any(axis=(1, 2, 3))
     assert order.permutation(0, 0, 120)[changed].tolist() == [7]
     assert (train.batch(samples[changed])["images"] == after["images"][changed]).all()
     assert list(train.renderer.skipped) == [train.split.name(7)]
 
-    shutil.rmtree(tmp_path / "Bag")
+    for path in (tmp_path / "Bag").iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
     with pytest.raises(InputError, match="More than 1 %"), train:
         list(train.iterate(train.training(0, 120)))
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pipeline import holdout, order
+from pipeline import order
 from pipeline.loader import Share
 
 
@@ -38,20 +38,3 @@ def test_workers_and_their_replicas_slice_a_batch_in_order(seed):
     parts = [list(Share(size, local, w, workers).slices(start, stop)) for w in range(workers)]
     in_replica_order = np.reshape(parts, (workers, rounds, local, size)).swapaxes(0, 1)
     assert in_replica_order.ravel().tolist() == list(range(start, stop))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_holdout_is_stratified_and_stable(seed):
-    random = np.random.default_rng(seed)
-    strata = random.choice(7, 3000, p=random.dirichlet(np.ones(7)))
-    keys = random.permutation(10**5)[:3000]
-    held = holdout.choose(keys, strata, 0.1)
-    assert held.sum() == 300
-    assert np.abs(np.bincount(strata, held) - 0.1 * np.bincount(strata)).max() < 1
-    fewer = holdout.choose(keys[30:], strata[30:], 0.1)
-    assert (fewer != held[30:]).sum() <= 12
-
-
-def test_the_holdout_is_capped_and_leaves_each_class_an_image():
-    assert holdout.choose(np.arange(600_000), np.arange(600_000) % 1000, 0.1).sum() == 50_000
-    assert not holdout.choose(np.arange(50), np.arange(50), 0.1).any()

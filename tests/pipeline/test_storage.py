@@ -2,6 +2,7 @@ import itertools
 import shutil
 from pathlib import Path
 
+import google.auth.exceptions
 import pytest
 
 from pipeline import datasets, staging, storage
@@ -80,6 +81,17 @@ def test_failures_have_clear_messages(bucket, tmp_path, monkeypatch):
     bucket.fault = lambda method, path: 503
     with pytest.raises(Failure, match="keeps failing"):
         fingerprint("gs://bucket/data")
+
+
+def test_an_expired_token_is_not_the_users_mistake(bucket, monkeypatch):
+    def expire(*_, **__):
+        raise google.auth.exceptions.RefreshError("The token has expired.")
+
+    remote = storage.Folder("gs://bucket/data")
+    monkeypatch.setattr("google.auth.credentials.AnonymousCredentials.before_request", expire)
+    with pytest.raises(Failure, match="could not be renewed") as caught:
+        remote.find("x")
+    assert caught.value.exit_status == 1
 
 
 def test_missing_credentials_are_named_before_any_request(monkeypatch):

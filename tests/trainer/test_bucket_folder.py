@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import time
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainer
-from pipeline import staging, storage
-from pipeline.errors import Failure, InputError
+from pipeline import retry, staging, storage
+from pipeline.errors import Failure, InputError, Stopped
 from tests import support, workers
 from trainer import bucket_folder, checkpoint
 
@@ -104,6 +105,7 @@ def test_write_access_is_checked_before_training(photos, bucket):
 
 def test_a_bucket_that_stays_down_is_an_error_and_keeps_what_it_had(bucket, monkeypatch):
     monkeypatch.setattr(storage, "RETRY_SECONDS", 0.5)
+    monkeypatch.setattr(retry, "SECONDS", 0.1)
     folder = bucket_folder.BucketFolder(URL, trainer.Config())
     with pytest.raises(Failure, match="keeps failing"), folder.claim():
         folder.checkpoints.folder.mkdir()
@@ -114,6 +116,43 @@ def test_a_bucket_that_stays_down_is_an_error_and_keeps_what_it_had(bucket, monk
         bucket.fault = lambda method, path: 503 if method == "POST" else None
     kept = checkpoint.Checkpoints(download() / "checkpoints").paths()
     assert [checkpoint.read(path).facts["progress"]["step"] for path in kept] == [2, 1]
+
+
+def refuse_uploads_from_step_2(bucket, monkeypatch):
+    def refuse(run, board):
+        if run.progress.step == 2:
+            bucket.fault = lambda method, path: 403 if method == "POST" else None
+
+    monkeypatch.setattr(retry, "SECONDS", 0.2)
+    monkeypatch.setattr(bucket_folder, "BEAT_SECONDS", 0.3)
+    monkeypatch.setattr("trainer.callbacks.write_histograms", refuse)
+
+
+def test_a_refused_last_upload_keeps_the_model_for_the_same_command(photos, bucket, monkeypatch):
+    config = support.config(data=photos, model_dir=URL)
+    refuse_uploads_from_step_2(bucket, monkeypatch)
+    for _ in range(2):  # The second time, the bucket refuses from the start.
+        with pytest.raises(Stopped, match="is refused") as caught:
+            trainer.train(config)
+        kept = Path(re.search(r"kept in (\S+)\. ", str(caught.value))[1])
+        result = json.loads((kept / "result.json").read_text())
+    files = {p.relative_to(kept): x for p, x in support.snapshot(kept).items() if p.name[0] != "."}
+    bucket.fault = lambda method, path: None
+    assert trainer.train(config) == result and not kept.exists()
+    assert {p.relative_to("copy"): x for p, x in support.snapshot(download()).items()} == files
+
+
+def test_a_kept_run_does_not_overwrite_what_another_machine_began(
+    photos, bucket, monkeypatch, stop_at
+):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        refuse_uploads_from_step_2(bucket, patch)
+        trainer.train(support.config(data=photos, model_dir=URL, cache_dir="first"))
+    bucket.fault = lambda method, path: None
+    stop_at(3, support.config(data=photos, model_dir=URL, seed=1))
+    with pytest.raises(InputError, match="seed was 1"):
+        trainer.train(support.config(data=photos, model_dir=URL, cache_dir="first"))
+    assert len(list(Path("first").glob("runs/*/result.json"))) == 1
 
 
 def test_workers_finish_together_in_a_bucket(photos, bucket):

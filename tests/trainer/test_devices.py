@@ -1,9 +1,10 @@
 import pytest
 import tensorflow as tf
 
-from pipeline.errors import InputError
+from pipeline.errors import Failure, InputError
 from tests import support
-from trainer import Config, defaults, devices
+from trainer import Config, batch_size, devices
+from trainer.hardware import Hardware, together
 
 
 @pytest.fixture
@@ -17,8 +18,9 @@ def machine(tmp_path, monkeypatch):
 
 def test_a_card_without_cuda_is_an_error_unless_hidden(machine, monkeypatch):
     support.write(machine / "bin/nvidia-smi", b"#!/bin/sh\necho 'GPU 0: NVIDIA L4'\n").chmod(0o755)
-    with pytest.raises(InputError, match="gpu extra"):
+    with pytest.raises(Failure, match="gpu extra") as caught:
         devices.set_up(Config())
+    assert caught.value.exit_status == 1  # 2 would fail a whole Job for one node's fault.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.set_up(Config()).description == "1 x CPU (one_device)"
 
@@ -28,7 +30,7 @@ def test_a_card_without_a_driver_is_an_error(machine):
     support.write(machine / "pci/0/class", b"0x068000\n")  # A bridge, not a card.
     assert devices.set_up(Config(cpu_replicas=2)).description == "2 x CPU (mirrored)"
     support.write(machine / "pci/0/class", b"0x030200\n")
-    with pytest.raises(InputError, match="NVIDIA driver"):
+    with pytest.raises(Failure, match="NVIDIA driver"):
         devices.set_up(Config())
 
 
@@ -45,7 +47,16 @@ def test_the_default_precision(capabilities, precision):
 )
 def test_an_uneven_batch_names_the_nearest_even_one(layout, nearest):
     with pytest.raises(InputError, match=f"--batch_size={nearest}\\."):
-        defaults.check_batch(*layout)
+        batch_size.check(*layout, pairs=False)
+
+
+def test_workers_with_mixed_cards_agree_on_the_oldest_ones_precision():
+    new, old = Hardware(8, True, "bfloat16"), Hardware(8, True, "float16")
+    assert together([new, old, new]) == Hardware(24, True, "float16")
+    assert together([new, new]).precision == "bfloat16"
+    with pytest.raises(Failure, match="chief has 8 x GPU and worker 1 has 7 x GPU") as caught:
+        together([new, Hardware(7, True, "bfloat16")])
+    assert caught.value.exit_status == 1
 
 
 def test_the_devices_own_datasets_are_not_autotuned(monkeypatch):

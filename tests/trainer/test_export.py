@@ -3,12 +3,25 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
+import trainer
 from pipeline import storage
 from pipeline.errors import InputError
 from tests import support
-from trainer import export, predict
+from trainer import export
+
+
+def check_the_client(run, kind, output, files):
+    client = [sys.executable, "-I", support.ROOT / "tests/serve.py", kind, output, *files]
+    served = subprocess.run(client, capture_output=True, text=True, check=False)
+    assert served.returncode == 0, served.stderr
+    lines = support.predictions(*files, weights=run)
+    for found, line in zip(json.loads(served.stdout), lines, strict=True):
+        expected = line.get("values") or {x["label"]: x["probability"] for x in line["top"]}
+        assert found == pytest.approx(expected, abs=1e-3)  # A few pixels round the other way.
 
 
 @pytest.mark.parametrize(
@@ -23,14 +36,28 @@ from trainer import export, predict
 def test_its_own_runtime_gives_what_predict_gives(trained_run, photos, kind, output):
     support.printed(export, weights=trained_run, format=kind, output=output)
     files = sorted((photos / "val").glob("*/*0.jpg")) + sorted((photos / "val").glob("*/*5.jpg"))
-    client = [sys.executable, "-I", support.ROOT / "tests/serve.py", kind, output, *files]
-    served = subprocess.run(client, capture_output=True, text=True, check=False)
-    assert served.returncode == 0, served.stderr
-    lines = support.printed(predict, *files, weights=trained_run, json=True).splitlines()
-    for found, line in zip(json.loads(served.stdout), lines, strict=True):
-        expected = {guess["label"]: guess["probability"] for guess in json.loads(line)["top"]}
-        assert found == pytest.approx(expected, abs=1e-3)  # A few pixels round the other way.
+    check_the_client(trained_run, kind, output, files)
     assert not list(Path().rglob("*.partial"))
+
+
+@pytest.mark.parametrize("model", ["colour, cropped", "grey, stretched", "values"])
+def test_the_client_reads_any_ordinary_file(trained_run, photos, model):
+    if model != "colour, cropped":
+        x, y = support.fashion(20)
+        trainer.train(support.config(steps=30), (x, y + 0.5 if model == "values" else y))
+        trained_run = "run"
+    support.printed(export, weights=trained_run, output="m.onnx")
+    photo = Image.open(min((photos / "val/Trouser").iterdir()))
+    grey, exif = photo.convert("L"), Image.Exif()
+    exif[0x0112] = 6
+    photo.rotate(90, expand=True).save("turned.jpg", exif=exif)
+    grey.save("grey.png")
+    photo.convert("CMYK").save("cmyk.jpg")
+    photo.convert("P").save("palette.gif")
+    Image.merge("RGBA", [*photo.split(), grey]).save("alpha.png")
+    Image.fromarray(np.asarray(grey, np.uint16) * 257).save("deep.png")
+    files = ["turned.jpg", "grey.png", "cmyk.jpg", "palette.gif", "alpha.png", "deep.png"]
+    check_the_client(trained_run, "onnx", "m.onnx", files)
 
 
 def test_only_an_earlier_export_is_replaced(trained_run):
@@ -43,7 +70,15 @@ def test_only_an_earlier_export_is_replaced(trained_run):
             3,
         ]
     support.write(Path("mine/notes.txt"), b"mine")
+    support.write(Path("mine/new.keras.json"), b"{}")
+    support.write(Path("mine/both.onnx.json"), b'{"format": "mine"}')
+    support.write(Path("mine/both.onnx"), b"mine")
+    before = support.snapshot("mine")
     for flags, message in (
+        ({"output": "mine/new.keras"}, "new.keras.json exists"),
+        ({"output": "mine/both.onnx"}, "both.onnx exists"),
+        ({"output": "mine/m.safetensors"}, "no export format for .safetensors"),
+        ({"output": "mine/m.h5"}, "no export format for .h5"),
         ({"output": "mine"}, "not an earlier export"),
         ({"output": "mine/notes.txt", "format": "onnx"}, "not an earlier export"),
         ({"output": "m.onnx", "format": "keras"}, "ends in .keras"),
@@ -51,7 +86,7 @@ def test_only_an_earlier_export_is_replaced(trained_run):
     ):
         with pytest.raises(InputError, match=message):
             support.printed(export, weights=trained_run, **flags)
-    assert support.snapshot("mine") == {Path("mine/notes.txt"): b"mine"}
+    assert support.snapshot("mine") == before
 
 
 def test_from_a_bucket_to_a_bucket(trained_run, bucket):

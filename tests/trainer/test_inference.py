@@ -14,22 +14,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugin_util import markdown_to_safe_html
 
 import trainer
-from pipeline import storage, text
+from pipeline import datasets, storage, text
 from pipeline.errors import InputError
 from pipeline.survey import Preprocessing
 from tests import support
+from tests.support import predictions, scores
 from trainer import evaluate, folded, predict, transfer
 from trainer.models import build_model, weight_name
 from trainer.networks import NETWORKS, Network, Stage
 from trainer.weights import Trained
-
-
-def predictions(*paths, **flags):
-    return list(map(json.loads, support.printed(predict, *paths, json=True, **flags).splitlines()))
-
-
-def scores(**flags):
-    return json.loads(support.printed(evaluate, json=True, **flags))
 
 
 def table(path):
@@ -71,6 +64,27 @@ def test_the_report_agrees_with_predict(trained_run, photos):
     expected = [guesses[f"data/{row['file']}"]["probability"] for row in mistakes]
     assert sureness == pytest.approx(expected, abs=1e-4)
     assert all(np.ptp(Image.open(f"report/{name}.png")) for name in ("confusion", "mistakes"))
+
+
+def test_a_report_replaces_only_its_own_files(trained_run, photos):
+    flags = {"weights": trained_run, "data": photos, "output": "report"}
+    mine = support.write(Path("report/mistakes.csv"), b"My own notes.")
+    with pytest.raises(InputError, match=r"mistakes\.csv exists"):
+        scores(**flags)
+    assert support.snapshot("report") == {mine: b"My own notes."}
+    mine.rename("report/notes.csv")
+    assert scores(**flags) == scores(**flags)
+    mine.write_text(mine.read_text() + "checked by me\n")
+    with pytest.raises(InputError, match=r"mistakes\.csv exists"):
+        scores(**flags)
+
+
+@pytest.mark.parametrize("output", ["data/report", "data/inner/report", "data/inner/Bag", "data"])
+def test_a_report_inside_the_data_changes_no_class_and_no_image(trained_run, photos, output):
+    shutil.copytree(photos / "val", "data/inner")
+    before = datasets.read(trainer.Config(data="data")).fingerprint()
+    scores(weights=trained_run, data="data", output=output)
+    assert datasets.read(trainer.Config(data="data")).fingerprint() == before
 
 
 def test_one_class_alone_can_be_scored(trained_run, photos):

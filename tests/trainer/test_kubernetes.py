@@ -37,7 +37,7 @@ def test_the_files_are_what_launch_prints(path):
         ("--volume=v -- --model_dir=/mnt/volume/../run", "would vanish"),
         ("--job=prepare -- --data=gs://b/d --output=out", "--output=out would vanish"),
         ("-- --model_dir=gs://b/r --epoch=3", "Did you mean epochs"),
-        ("--workers=3 -- --model_dir=gs://b/r --config=imagenet", "--batch_size=264"),
+        ("--workers=3 -- --model_dir=gs://b/r --batch_size=256", "--batch_size=264"),
         ("--name=My_Run -- --model_dir=gs://b/r", "lower-case"),
     ],
 )

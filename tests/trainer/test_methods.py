@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import yaml
 
 import trainer
 from benchmarks import ours
@@ -17,6 +18,7 @@ from pipeline.errors import InputError
 from pipeline.settings import InputSettings
 from tests import support
 from trainer import Config, defaults, evaluate, optimizers, schedule
+from trainer.hardware import Hardware
 from trainer.models import build_model
 from trainer.objective import Classification, judge
 
@@ -137,6 +139,36 @@ def test_phases(settings, steps, expected):
     assert schedule.phases(config, steps) == [schedule.Phase(*phase) for phase in expected]
 
 
+def test_late_blocks_take_a_first_step_as_small_as_any_other():
+    """Adam's first step is as long as the rate. By the run's count it would be 4.5 times that."""
+    run, batches = assemble(shallow_until=0.5, optimizer="muon", momentum=0.85)
+    run.step(batches, 0.01, shallow=True)
+    run.step.updates.assign(5000)
+    run.step(batches, 0.01)
+    gamma = run.step.weights["stage1_block2/norm2/gamma"].numpy()
+    assert np.abs(gamma).max() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_fast_learns_and_loses_nothing_when_its_blocks_join():
+    data = (support.fashion(100), support.fashion(50, "test"))
+    config = trainer.Config(model=support.DEEPER, batch_size=60, epochs=60, histogram_freq=0)
+    assert trainer.train(config, data)["top1"] > 0.95
+    settings = yaml.safe_load(Path("runs/default/config.yaml").read_text())
+    assert (settings["optimizer"], settings["shallow_until"]) == ("muon", 0.7)
+    losses = {x["step"]: x["loss"] for x in support.lines("runs/default/validation.jsonl")}
+    assert max(losses[215], losses[220]) < max(losses[200], losses[205], losses[210]) + 0.05
+
+
+@pytest.mark.parametrize(
+    "given", [{"learning_rate": 0.02}, {"weight_decay": 0.001}, {"momentum": 0.9}, {"beta2": 0.99}]
+)
+def test_setting_one_value_changes_that_value_alone(given):
+    usual, changed = (vars(defaults.resolve(Config(**x), dataset())) for x in ({}, given))
+    differences = {name: value for name, value in changed.items() if value != usual[name]}
+    differences.pop("reference_batch", None)  # A rate that is given is used as it is.
+    assert differences == given
+
+
 def test_repeats_cover_every_example_and_never_pair_copies():
     for batch_size, repeats in itertools.product((2, 6, 8, 64), (2, 3, 5)):
         shown = order.repeated(np.arange(50 * batch_size), batch_size, repeats)
@@ -185,8 +217,8 @@ def test_no_method_depends_on_the_replicas():
         (None, {}, 60, "muon"),
         (None, {"epochs": 3, "batch_size": 4, "warmup": 0}, 100_000, "muon"),
         (None, {}, 100_001, "sgd"),
-        (None, {"learning_rate": 0.05}, 60, "sgd"),
-        (None, {"nesterov": True}, 60, "sgd"),
+        (None, {"learning_rate": 0.05}, 60, "muon"),
+        (None, {"optimizer": "sgd"}, 60, "sgd"),
         (None, {"defaults": "classic"}, 60, "sgd"),
         ("mine.yaml", {}, 60, "sgd"),
     ],
@@ -204,7 +236,8 @@ def test_fast_is_the_default_for_small_data(recipe, given, images, expected):
         ("imagenet", {"batch_size": 1024}, 0.4),
         ("imagenet", {"batch_size": 1024, "learning_rate": 0.3}, 0.3),
         ("imagenet_a2", {"batch_size": 512}, 0.0025),
-        (None, {"batch_size": 64, "learning_rate": 1, "reference_batch": 128}, 0.5),
+        (None, {"batch_size": 32, "learning_rate": 1, "reference_batch": 128}, 0.5),
+        ("imagenet", {"optimizer": "adam"}, 0.001),
         (None, {"defaults": "finetune", "optimizer": "sgd", "batch_size": 128}, 0.05),
     ],
 )
@@ -231,7 +264,7 @@ def test_too_few_images_for_batch_norm_are_caught(caplog, monkeypatch):
 
     def synchronised(replicas, **given):
         config = defaults.resolve(Config(batch_size=32, **given), dataset())
-        return defaults.for_devices(config, replicas, "float32", False).sync_bn
+        return defaults.for_devices(config, Hardware(replicas, False, "float32")).sync_bn
 
     assert [synchronised(n) for n in (1, 4, 8)] == [False, False, True] and not caplog.text
     assert not synchronised(8, sync_bn=False) and "sees only 4 images" in caplog.text

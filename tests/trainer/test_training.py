@@ -34,7 +34,7 @@ def test_a_run_learns_and_leaves_its_files(photos):
 
     saved = checkpoint.read(Path("run/checkpoints/step-0000000150.npz"))
     assert checkpoint.weights_sha256(saved.arrays) == result["weights_sha256"]
-    assert (saved.facts["format"], tuple(saved.facts["classes"])) == (1, support.CLASSES)
+    assert (saved.facts["format"], tuple(saved.facts["classes"])) == (2, support.CLASSES)
     assert saved.facts["preprocessing"]["image_size"] == 16
     validations = support.lines("run/validation.jsonl")
     best = checkpoint.read(Path("run/checkpoints/best.npz")).facts["progress"]["validation"]
@@ -49,6 +49,7 @@ def test_a_run_learns_and_leaves_its_files(photos):
         "join_timeout",
         "weights",
         "reference_batch",
+        "base_batch_size",
         "test_size",
     }
     again = trainer.train(trainer.load_config("run/config.yaml", model_dir="again"))

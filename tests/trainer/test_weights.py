@@ -168,12 +168,14 @@ def test_a_frozen_backbone_stays_as_it_is(trained_run, photos):
 
 
 @pytest.mark.parametrize(
-    ("names", "columns"), [(("trouser", "Bag"), [2, 0]), (("Bag", "Hat", "Trouser"), None)]
+    ("names", "columns"),
+    [(("trouser", "Bag"), [2, 0]), (("Bag", "Hat", "Trouser"), [0, 3, 2]), (("0", "1", "2"), None)],
 )
 def test_the_head_keeps_the_classes_that_it_knows(trained_run, names, columns):
     trained, model = load(trained_run), build_model(support.TINY, 16, 3, len(names))
     transfer.start_from(model, trained, transfer.objective_of(replace(trained, classes=names)))
-    expected = trained.arrays["head/dense/kernel"][:, columns] if columns else 0
+    kernel = trained.arrays["head/dense/kernel"]
+    expected = np.c_[kernel, kernel.mean(1)][:, columns] if columns else 0
     assert (model.weights[-2].numpy() == expected).all()
 
 
@@ -213,7 +215,8 @@ def test_a_model_from_floats_takes_files_on_its_own_scale():
         (["b", "a"], ["a", "b", "c"], [1, 0]),
         (["Golden_Retriever", "tench, Tinca tinca"], ["n01440764", "n02099601", "x"], [1, 0]),
         (["crane"], ["n02012849", "n03126707"], [None]),
-        (["0", "1"], ["cat", "dog"], [0, 1]),
+        (["0", "1"], ["cat", "dog"], [None, None]),
+        (["007"], ["3", "7"], [1]),
         (["0", "1"], ["cat", "dog", "owl"], [None, None]),
         (["1", "2"], ["0", "1"], [1, None]),
         (["cat", "owl"], ["cat", "dog"], [0, None]),

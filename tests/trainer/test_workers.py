@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -99,8 +100,46 @@ def test_a_hang_ends_all_and_says_where_they_stood(photos, fault):
         os.mkfifo("pipe")  # Opening it blocks for good, as a dead network disk does.
         os.replace("pipe", min(copy.glob("train/*/*")))
         line = workers.finish(processes, 75, 30)[1]
-        assert re.search(r"Worker 1: after step \d+, in trainer\.loop\.Stopwatch\.timed", line)
+        assert re.search(r"Worker 1: after step \d+, in trainer\.feed\._inputs", line)
     assert "for 4 s" in line and re.search(r"Worker 0(, 1)?: after step \d+", line)
+
+
+def test_a_frozen_worker_gets_the_whole_time_out(photos):
+    processes = workers.start(photos, steps=10**5)
+    workers.advance(processes, 5)
+    processes[1].send_signal(signal.SIGSTOP)
+    time.sleep(16)  # TensorFlow's own limit is 10 s.
+    processes[1].send_signal(signal.SIGCONT)
+    workers.advance(processes, 20)
+    processes[1].send_signal(signal.SIGUSR1)
+    assert all("Stopped and saved" in line for line in workers.finish(processes, 75, 30))
+
+
+def test_a_worker_that_loses_its_disk_has_the_chief_save(photos):
+    copy = Path(shutil.copytree(photos, "copy")).absolute()
+    settings = {"steps": 600, "hang_timeout": 6, "join_timeout": 120, "accumulation_steps": 2}
+    workers.finish(workers.start(photos, model_dir="unbroken", **settings), 0)
+    processes = workers.start(photos, extra={1: [f"--data={copy}"]}, **settings)
+    workers.advance(processes, 5)
+    copy.rename("away")
+    for line in workers.finish(processes, 75, 30):
+        assert f"Cannot read {copy}" in line and f"saved at step {saved_step()}." in line
+    assert saved_step() == workers.logged()[-1]["step"]
+    Path("away").rename(copy)
+    workers.finish(workers.start(photos, extra={1: [f"--data={copy}"]}, **settings), 0)
+    assert workers.result() == workers.result("unbroken")
+
+
+def test_silent_connections_do_not_keep_workers_out():
+    addresses = tuple(f"127.0.0.1:{free_port()}" for _ in range(2))
+    chief = cluster.Cluster(addresses, 0)
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as probes:
+        met = pool.submit(cluster.meet, chief, 10)
+        time.sleep(0.5)
+        for words in [b"", b"GET / HTTP/1.1\r\n", b"r"] * 10:
+            probes.enter_context(socket.create_connection(chief.endpoint(0))).sendall(words)
+        assert list(cluster.meet(cluster.Cluster(addresses, 1), 5)) == [0]
+        assert list(met.result()) == [1]
 
 
 def test_workers_that_disagree_all_exit_2(photos):

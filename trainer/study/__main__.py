@@ -14,16 +14,20 @@ from trainer.study.plan import StudySettings, trials
 
 log = logging.getLogger("trainer.study.main")
 
+OUTPUTS = ("results.md", "degradation.png", "gradients.png", "identity.png", "speed.png")
+
 
 def main(given: dict[str, Any]) -> None:
     settings = schema.parse(StudySettings, given)
     if not settings.output:
         raise InputError("No place to write was given. Pass --output=DIR.")
     planned = trials(settings)
-    begun = delivery.exists(f"{settings.output}/runs/{planned[0].name}")
-    if not begun and delivery.exists(f"{settings.output}/results.md"):
-        raise InputError(f"{settings.output} has a results.md of its own. Choose another --output.")
-    dataset = datasets.open_dataset(settings)
+    begun = delivery.read_json(f"{settings.output}/runs/{planned[0].name}/run.json")
+    for name in () if begun else OUTPUTS:
+        if delivery.exists(f"{settings.output}/{name}"):
+            raise InputError(f"{settings.output} has a {name} of its own. Choose another --output.")
+    whole = datasets.open_whole(settings)
+    dataset = datasets.with_validation(whole, settings.holdout, by_name=begun.get("format") == 1)
     if not (dataset.classes and len(dataset.validation)):
         raise InputError("The study needs classes, and a validation split or a --holdout.")
     machine.import_tensorflow()
