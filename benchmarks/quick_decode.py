@@ -66,6 +66,7 @@ def main(photos: str, data: str, work: str) -> None:
                 "image_size": 64,
                 "epochs": 2,
                 "min_crop_area": 0.35,
+                "defaults": "classic",
                 "learning_rate": 0.1,
             }
             settings |= {"eval_freq": 0, "histogram_freq": 0}

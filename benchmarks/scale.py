@@ -57,7 +57,9 @@ def _write_tiny(work: Path) -> None:
     from tests import layouts, support
 
     image = support.encode(support.Image.new("RGB", (16, 16), "teal"))
-    rows = [(f"n01440764_{n}", layouts.SYNSETS[n % 3], image) for n in range(2 * PER_SHARD)]
+    # A comment makes each of a shard's images another, so that there is something to hold out.
+    images = [image[:2] + b"\xff\xfe\0\x06%04d" % n + image[2:] for n in range(2 * PER_SHARD)]
+    rows = [(f"n01440764_{n}", layouts.SYNSETS[n % 3], data) for n, data in enumerate(images)]
     for layout, pattern in (("TFRecords", "train-00000*"), ("WebDataset", "*train-0000*")):
         writer = (layouts.NAMED | layouts.NUMBERED)[layout]
         shard = next(writer(work / f"one {layout}", {"train": rows, "val": rows[:3]}).glob(pattern))
@@ -69,7 +71,7 @@ def _write_tiny(work: Path) -> None:
     outer = layouts.tar(((f"n{number:08}.tar", inner) for number in range(SHARDS)), format=1)
     support.write(work / "official tar" / "ILSVRC2012_img_train.tar", outer)
     for number in range(SHARDS):
-        first = support.write(work / "folders" / f"n{number:08}" / "0.JPEG", image)
+        first = support.write(work / "folders" / f"n{number:08}" / "0.JPEG", images[number])
         for name, _, _ in rows[1:PER_SHARD]:
             os.link(first, first.with_name(f"{name}.JPEG"))
 
