@@ -4,7 +4,7 @@ import sys
 import tempfile
 
 from benchmarks import harness
-from trainer import published
+from trainer.weights import published
 
 RATES = [0.01, 0.01, 0.01, 0.001, 0.001]  # With a drop, at which the variants of SGD differ.
 SETTINGS = {"image_size": 64, "batch_size": 32, "weight_decay": 0.01, "weight_decay_on": "all"}

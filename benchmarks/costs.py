@@ -13,10 +13,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import harness, ours
-from pipeline import datasets
 from trainer import Config
 
 FLAGS = ["--config=imagenet", "--image_size=64", "--batch_size=128", "--steps=8", "--log_steps=1"]
@@ -55,25 +55,28 @@ def _second_call(work: Callable[[], object]) -> float:
 
 def callback_costs(data: str) -> list[list[object]]:
     """Times each kind of step and of callback in a default run, and counts how often it comes."""
-    config = Config(data=data)
-    run, _ = ours.assemble(config, datasets.open_dataset(config))
-    from trainer import board, callbacks, console, run_folder, schedule
+    run, _ = ours.assemble(Config(data=data))
+    from trainer.callbacks import logs, metrics, tensorboard
+    from trainer.runs.folder import RunFolder
+    from trainer.training import schedule
 
-    plan, loader, stepping, start = run.plan, run.loaders["train"], 0.0, 0
-    for phase in schedule.phases(run.config, plan.steps):
+    settings, plan, loader, stepping, start = run.settings, run.plan, run.loaders["train"], 0.0, 0
+    size = settings.preprocessing.image_size
+    for phase in schedule.phases(settings.schedule, settings.model.network, size, plan.steps):
         batches = loader.iterate(loader.training(0, 2**40, phase.size))
         step = functools.partial(run.step, batches, 0.001, phase.shallow)
         stepping, start = stepping + (phase.stop - start) * _second_call(step), phase.stop
-    run.progress.step = plan.steps
+    run.progress = replace(run.progress, step=plan.steps)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, events = run_folder.RunFolder(scratch), board.Board(Path(scratch), 0)
+        folder, view = RunFolder(scratch), run.view()
         folder.checkpoints.folder.mkdir()
-        logging = callbacks.Logging(run, folder, events, console.Console(plan, 0))
+        board = tensorboard.TensorBoard(folder, 0, run.step.model, loader)
 
         def log() -> None:
             run.step.totals.assign([1.0] * run.step.totals.shape[0])
-            run.stopwatch.steps += 1
-            logging()
+            if measured := metrics.Metrics(run.step.read_metrics).on_step(view):
+                for callback in (logs.Logs(folder), board):
+                    callback.on_measured(view, measured)
 
         def save() -> None:  # In a run, training does not wait for the writing.
             folder.checkpoints.save(run.snapshot())
@@ -81,11 +84,11 @@ def callback_costs(data: str) -> list[list[object]]:
 
         epochs = round(plan.epoch(plan.steps))
         kinds = {
-            "Logging": (log, plan.steps // (run.config.log_steps or 1)),
-            "Histograms": (lambda: callbacks.write_histograms(run, events), epochs + 1),
+            "Logging": (log, plan.steps // settings.logging.log_steps),
+            "Histograms": (lambda: board.on_step(view), epochs + 1),
             "Checkpoints, and the best weights after every epoch": (
                 save,
-                int(stepping / run.config.checkpoint_seconds) + epochs,
+                int(stepping / settings.logging.checkpoint_seconds) + epochs,
             ),
         }
         costs = {name: (_second_call(work), count) for name, (work, count) in kinds.items()}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.text import markdown_table
+from pipeline.runtime.text import markdown_table
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENTS = {

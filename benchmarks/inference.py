@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness
-from pipeline import machine
-from pipeline.settings import CacheSettings
-from trainer import weights
+from pipeline.runtime import machine
+from pipeline.storage.cache import CacheSettings
+from trainer.weights import opening
 
 MODELS = ("resnet34.tv_in1k", "resnet34.a1_in1k", "resnet18.a1_in1k", "resnet50.a1_in1k")
 COPIES = 10
@@ -26,11 +26,12 @@ PEER = "benchmarks.peers.timm_inference"
 def our_logits(name: str, path: str) -> list[list[list[float]]]:
     """From the model that trains, then from the one with batch norm folded in."""
     machine.import_tensorflow()
-    from trainer import folded, transfer
+    from trainer.inference import folding
+    from trainer.weights import transfer
 
-    trained, x = weights.load(f"hf:timm/{name}", CacheSettings()), np.load(path)
-    pixels = (x * trained.view.std + trained.view.mean).astype(np.float32)
-    outputs = transfer.rebuild(trained)(x), folded.forward(trained)(pixels)
+    trained, x = opening.load(f"hf:timm/{name}", CacheSettings()), np.load(path)
+    pixels = (x * trained.preprocessing.std + trained.preprocessing.mean).astype(np.float32)
+    outputs = transfer.rebuild(trained)(x), folding.forward(trained)(pixels)
     return [output.numpy().tolist() for output in outputs]
 
 

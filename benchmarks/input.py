@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
-from pipeline import datasets, inspect, records, shards
-from pipeline.rate import images_per_second
-from pipeline.settings import InputSettings
+from pipeline.loading import inspection
+from pipeline.loading.rate import images_per_second
+from pipeline.sources import datasets, prepared, records
+from pipeline.sources.settings import DataSettings
 
 COUNT, ROUNDS, SECONDS, LATENCY = 4000, 2, 3.0, 0.002
 PEERS = "benchmarks.peers.loaders"
@@ -28,8 +29,8 @@ AUGMENTATIONS = {
 
 
 def _loader(data: str, **more: Any) -> Any:
-    settings = InputSettings(data=data, holdout=0, image_size=224, batch_size=128, **more)
-    return inspect.open_loader(datasets.open_dataset(settings), settings)
+    dataset = datasets.open_dataset(DataSettings(data=data, holdout=0))
+    return inspection.open_loader(dataset, {"image_size": 224, "batch_size": 128} | more)
 
 
 def ours(data: str, seconds: float, latency: float = 0.0, settings: dict | None = None) -> float:
@@ -59,11 +60,11 @@ def cached_and_cold(data: str) -> list[float]:
 
 def _write(photos: str, work: Path) -> None:
     """The same images, as each loader needs them."""
-    source: Any = datasets.read(InputSettings(data=photos)).train
-    small = shards.PrepareSettings()
+    source: Any = datasets.read(DataSettings(data=photos)).train
+    small = prepared.PrepareSettings()
     for kind in ("original", "small"):
         images = [
-            source.read(n) if kind == "original" else shards.encode(source, n, small)
+            source.read(n) if kind == "original" else prepared.encode(source, n, small)
             for n in range(len(source))
         ]
         for number in range(COUNT):
@@ -73,8 +74,8 @@ def _write(photos: str, work: Path) -> None:
             with (work / f"{kind}-{number % 8}.tfrecord").open("ab") as file:
                 records.write(file, {"image": images[label], "label": label})
         harness.call("loaders", f"{PEERS}:write_ffcv", f"{work}/{kind}", f"{work}/{kind}.beton")
-    shards.prepare(
-        shards.PrepareSettings(data=f"{work}/original", output=f"{work}/jpeg", holdout=0)
+    prepared.prepare(
+        prepared.PrepareSettings(data=f"{work}/original", output=f"{work}/jpeg", holdout=0)
     )
 
 

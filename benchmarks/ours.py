@@ -10,23 +10,26 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.timing import STEPS_A_WAIT, step_seconds
-from pipeline import datasets, machine
-from pipeline.index import Dataset
+from pipeline.runtime import machine, schema
 from trainer import Config
+from trainer.config.settings import GROUPS
+from trainer.training.request import Request
 
 _OPEN = contextlib.ExitStack()
 atexit.register(_OPEN.close)
 
 
-def assemble(config: Config, dataset: Dataset) -> tuple[Any, Any]:
+def assemble(config: Config, arrays: dict[str, np.ndarray] | None = None) -> tuple[Any, Any]:
     """A run at step 0, and its batches."""
     machine.import_tensorflow()
-    from trainer import defaults, devices, training
+    from trainer.distributed import devices
+    from trainer.training import assembly
 
-    replicas = devices.set_up(config)
-    config = defaults.resolve(config, dataset, replicas=replicas.replicas)
-    config = defaults.for_devices(config, devices.hardware(config))
-    run = training.assemble(config, dataset, replicas, _OPEN)
+    request = Request(schema.check(GROUPS, schema.plain(config)), arrays)
+    dataset = request.open_data({})[0].dataset
+    settings = request.settings(dataset, devices.hardware(request.devices))
+    replicas = devices.set_up(settings.devices)
+    run = assembly.assemble(settings, dataset, replicas, _OPEN)
     loader = run.loaders["train"]
     return run, loader.iterate(replicas.distribute(loader.training(0, 2**40, draws=run.step.draws)))
 
@@ -38,8 +41,10 @@ def _on_noise(classes: int, **settings: Any) -> tuple[Any, Any]:
     images = np.random.default_rng(0).integers(0, 256, (batch, size, size, 3), np.uint8)
     arrays = {"x_train": images, "y_train": np.eye(classes)[np.arange(batch) % classes]}
     machine.import_tensorflow()
-    with mock.patch("trainer.memory.check_host"):  # A program may be written for a larger machine.
-        run, batches = assemble(config, datasets.open_dataset(config, arrays))
+    with mock.patch(
+        "trainer.training.memory.check_host"
+    ):  # A program may be written for a larger machine.
+        run, batches = assemble(config, arrays)
     return run, next(batches)
 
 
@@ -82,7 +87,9 @@ def write_program(size: int, batch: int, optimizer: str, path: str) -> None:
     arrays = [x.numpy() for x in inputs + captured]
     arguments = [(a.shape, a.dtype.name, None if np.ptp(a) else a.flat[0].item()) for a in arrays]
     # The program returns the variables that it changes, in the order in which it takes them.
-    updates = [n for n, v in enumerate(captured, len(inputs)) if v is not run.step.loss_scale]
+    updates = [
+        n for n, v in enumerate(captured, len(inputs)) if v is not run.step.updater.loss_scale
+    ]
     Path(path).write_text(
         json.dumps({"stablehlo": text, "arguments": arguments, "updates": updates})
     )
@@ -91,10 +98,12 @@ def write_program(size: int, batch: int, optimizer: str, path: str) -> None:
 def losses(settings: dict[str, Any], rates: list[float], save_to: str) -> list[float]:
     """The loss of each step. Saves the initial weights and the batches for a reference to use."""
     config = Config(defaults="classic", **settings)
-    run, batches = assemble(config, datasets.open_dataset(config))
+    run, batches = assemble(config)
     weights = {k.removeprefix("model/"): v for k, v in run.snapshot(False).arrays.items()}
     data = run.loaders["train"].batch(np.arange(len(rates) * run.plan.batch_size))
-    images = (data["images"] - np.array(run.config.mean)) / run.config.std
+    images = (
+        data["images"] - np.array(run.settings.preprocessing.mean)
+    ) / run.settings.preprocessing.std
     images, labels = (np.stack(np.split(a, len(rates))) for a in (images, data["targets"]))
     np.savez(save_to, images=images, labels=labels, **weights)
     found = []

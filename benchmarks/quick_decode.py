@@ -13,13 +13,16 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from PIL import Image
 
 import trainer
 from benchmarks import harness
-from pipeline import crops, datasets, decode, inspect, machine, shards
-from pipeline.settings import InputSettings
-from pipeline.sources import imagenet
-from trainer.networks import Network, Stage, Stem
+from pipeline.images import decode
+from pipeline.loading import inspection
+from pipeline.runtime import machine
+from pipeline.sources import datasets, imagenet, prepared
+from pipeline.sources.settings import DataSettings
+from trainer.config.networks import Network, Stage, Stem
 
 CROPS, SEEDS = 1200, 6
 SMALL = Network(Stem(3, 16, 2, max_pool=False), (Stage(1, 16, 2), Stage(1, 32, 2), Stage(1, 64, 2)))
@@ -31,21 +34,21 @@ def exact() -> Iterator[None]:
     full = decode.decode
 
     def resize_into(crop: np.ndarray, out: np.ndarray, mirror: bool) -> None:
-        out[:] = crops.fit(crop, len(out), 0)[:, :: -1 if mirror else 1]
+        resized = Image.fromarray(crop.squeeze()).resize(out.shape[:2], Image.Resampling.BILINEAR)
+        out[:] = np.atleast_3d(np.asarray(resized))[:, :: -1 if mirror else 1]
 
     with (
-        mock.patch("pipeline.jpeg.plain_shape", lambda data: None),
-        mock.patch("pipeline.decode.decode", lambda data, min_side=None: full(data)),
-        mock.patch("pipeline.crops.resize_into", resize_into),
+        mock.patch("pipeline.images.jpeg.plain_shape", lambda data: None),
+        mock.patch("pipeline.images.decode.decode", lambda data, min_side=None: full(data)),
+        mock.patch("pipeline.images.crops.resize_into", resize_into),
     ):
         yield
 
 
 def hits(data: str, path: str) -> np.ndarray:
     """Which of the first training crops the published weights get right."""
-    settings = InputSettings(data=data, holdout=0, image_size=224)
-    dataset = datasets.open_dataset(settings)
-    with inspect.open_loader(dataset, settings) as loader:
+    dataset = datasets.open_dataset(DataSettings(data=data, holdout=0))
+    with inspection.open_loader(dataset, {"image_size": 224}) as loader:
         batch = loader.batch(np.arange(CROPS))
     np.save(path, batch["images"])
     synsets = sorted(set(imagenet.synsets()))
@@ -55,7 +58,7 @@ def hits(data: str, path: str) -> np.ndarray:
 
 def main(photos: str, data: str, work: str) -> None:
     machine.import_tensorflow()
-    shards.prepare(shards.PrepareSettings(data=photos, output=f"{work}/prepared", holdout=0))
+    prepared.prepare(prepared.PrepareSettings(data=photos, output=f"{work}/prepared", holdout=0))
     rows, trained = [], {}
     for name, way in (("exact", exact), ("quick", contextlib.nullcontext)):
         with way():

@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks import harness
-from pipeline import datasets, inspect, machine
-from pipeline.settings import InputSettings
+from pipeline.loading import inspection
+from pipeline.runtime import machine
+from pipeline.sources import datasets
+from pipeline.sources.settings import DataSettings
 
 SHARDS, PER_SHARD = 1024, 1251  # 1,281,024 images.
 
@@ -24,7 +26,7 @@ def start(data: str) -> list[float]:
     process = psutil.Process()
     read, began = process.io_counters().read_chars, time.perf_counter()
     busy = time.process_time()
-    datasets.open_dataset(InputSettings(data=data)).fingerprint()
+    datasets.open_dataset(DataSettings(data=data)).fingerprint()
     seconds = time.perf_counter() - began
     # Not getrusage, whose peak a child inherits from its parent.
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
@@ -46,8 +48,8 @@ def bytes_read(data: str) -> int:
 
 def memory_through_an_epoch(data: str) -> list[int]:
     """Resident MB after each fifth."""
-    settings = InputSettings(data=data, crop="resized", image_size=16)
-    with inspect.open_loader(datasets.open_dataset(settings), settings) as loader:
+    dataset = datasets.open_dataset(DataSettings(data=data))
+    with inspection.open_loader(dataset, {"crop": "resized", "image_size": 16}) as loader:
         batches = loader.iterate(loader.training(0, len(loader.split)))
         sizes = [psutil.Process().memory_info().rss >> 20 for _ in batches]
     return sizes[len(sizes) // 5 - 1 :: len(sizes) // 5]

@@ -5,14 +5,13 @@
 After an interruption, the same command goes on.
 """
 
-from typing import Any
+from pipeline.runtime import command, schema
+from pipeline.sources import prepared
 
-from pipeline import command, schema, shards
 
-
-def main(given: dict[str, Any]) -> None:
-    shards.prepare(schema.parse(shards.PrepareSettings, given))
+def main(given: schema.Values) -> None:
+    prepared.prepare(schema.parse(prepared.PrepareSettings, given))
 
 
 if __name__ == "__main__":
-    command.run(main, __doc__, command.define_flags(shards.PrepareSettings))
+    command.run(main, __doc__, [prepared.PrepareSettings])

@@ -4,8 +4,8 @@ import signal
 import pytest
 
 import trainer
-from pipeline import command, machine
 from pipeline.errors import Stopped
+from pipeline.runtime import command, machine
 from tests import support
 from tests.bucket import serve
 
@@ -52,12 +52,12 @@ def stop_at(monkeypatch):
     """Trains until a real SIGTERM arrives at the given step."""
 
     def train(step, config, *data):
-        def send(run, board):
-            if run.progress.step == step:
+        def send(run):
+            if run.step == step:
                 os.kill(os.getpid(), signal.SIGTERM)
 
         with monkeypatch.context() as patch, pytest.raises(Stopped, match=f"at step {step}"):
-            patch.setattr("trainer.callbacks.write_histograms", send)
+            support.after_each_step(patch, send)
             trainer.train(config, *data)
 
     return train

@@ -22,7 +22,8 @@ from pathlib import Path
 import yaml
 
 from tests import control_plane, support, workers
-from trainer import launch, manifests
+from trainer import launch
+from trainer.jobs import manifests
 
 IMAGE, SANDBOX = "localhost/trainer:test", "localhost/sandbox:test"
 # The kubelet sets these for the whole machine, unless it finds them set.
@@ -121,7 +122,7 @@ def apply(plane, name, volume):
     flags = support.tiny_flags("sample", model_dir=f"{manifests.VOLUME_PATH}/{name}", **settings)
     size = {"workers": 2, "gpus": 0, "cpus": 0.5, "memory_gb": 4, "cache_gb": 1}
     *rest, job = yaml.safe_load_all(
-        launch.render({"image": IMAGE, "name": name, "volume": "v", "arguments": flags, **size})
+        support.printed(launch, *flags, image=IMAGE, name=name, volume="v", **size)
     )
     pod = job["spec"]["template"]["spec"]
     pod |= {"nodeName": "node", "hostNetwork": True}

@@ -15,9 +15,14 @@ import pytest
 from PIL import Image, ImageOps
 
 import trainer
-from pipeline import storage
+from pipeline.index.dataset import ArraySplit, Dataset
+from pipeline.runtime import schema
+from pipeline.storage import store
 from trainer import evaluate, predict
-from trainer.networks import Network, Stage, Stem
+from trainer.config.hardware import Hardware
+from trainer.config.networks import Network, Stage, Stem
+from trainer.config.settings import GROUPS
+from trainer.training.request import Request
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ("Bag", "Sneaker", "Trouser")
@@ -81,6 +86,25 @@ def config(**settings):
     usual |= {"log_steps": 1, "histogram_freq": 0, "eval_freq": 0}
     usual |= {"defaults": "classic", "sync_bn": False}
     return trainer.load_config(**(usual | settings))
+
+
+def resolved(recipe=None, images=60, hardware=None, earlier=None, **given):
+    """The Settings of a run on so many tiny images. `earlier` are those of a run to resume."""
+    x, y = fashion(2)
+    split = ArraySplit.of(x[:, :4, :4, None], y)
+    dataset = Dataset(CLASSES, split.take(np.arange(images) % 6), split, {})
+    request = Request(schema.check(GROUPS, schema.plain(trainer.load_config(recipe, **given))))
+    record = earlier and {"format": 2, "settings": earlier.plain()}
+    return request.settings(dataset, hardware or Hardware(), record)
+
+
+def after_each_step(monkeypatch, action):
+    """Calls `action` with the run's view where histograms would be written."""
+
+    def on_step(self, run):
+        action(run)
+
+    monkeypatch.setattr("trainer.callbacks.tensorboard.TensorBoard.on_step", on_step)
 
 
 def printed(module, *arguments, **flags):
@@ -159,7 +183,7 @@ def snapshot(folder):
 
 
 def upload(folder, url="gs://bucket/data"):
-    remote = storage.Folder(url)
+    remote = store.open_store(url)
     for path in snapshot(folder):
         remote.upload(path, str(path.relative_to(folder)))
     return remote

@@ -1,7 +1,8 @@
-"""A distributed ResNet trainer. See docs/training.md for `train`, `Config` and `load_config`."""
+"""A distributed ResNet trainer. docs/python.md describes these names."""
 
-from trainer.api import train
-from trainer.config import Config
-from trainer.recipes import load_config
+from trainer.callbacks.callback import Callback
+from trainer.config.recipes import load_config
+from trainer.config.settings import Config
+from trainer.training.api import train
 
-__all__ = ["Config", "load_config", "train"]
+__all__ = ["Callback", "Config", "load_config", "train"]

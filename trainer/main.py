@@ -1,35 +1,27 @@
 """Trains an image model, or resumes the run in --model_dir.
 
-  python -m trainer.main --strategy=mirrored                    the built-in sample
-  python -m trainer.main --data=my_photos                       a folder for each class
-  python -m trainer.main --config=imagenet --data=/imagenet     a recipe
-  python -m trainer.main --weights=hf:timm/resnet34.a1_in1k --data=my_photos
+  python -m trainer.main --data=my_photos                       # from a folder for each class
+  python -m trainer.main --data=my_photos --weights=hf:timm/resnet34.a1_in1k    # fine-tunes
+  python -m trainer.main --config=imagenet --data=/imagenet --strategy=mirrored # a recipe
 
-Flags override the recipe, and the recipe overrides the defaults.
+Flags override the recipe, and the recipe overrides the defaults. Without --data, --weights or
+--config, it trains on a built-in sample.
 """
 
-from typing import Any
+from pipeline.runtime import command
+from pipeline.runtime.schema import Values
+from trainer import load_config, train
+from trainer.config.recipes import FLAGS, recipe_of
 
-from absl import flags
-
-from pipeline import command
-from trainer import Config, load_config, recipes, train
-
-
-def define_flags() -> flags.FlagValues:
-    values = command.define_flags(Config)
-    flags.DEFINE_string("config", None, f"A YAML file, or: {', '.join(recipes.names())}.", values)
-    return values
+COMMON = (
+    *("data", "config", "weights", "model", "model_dir", "epochs"),
+    *("batch_size", "learning_rate", "image_size", "holdout", "strategy", "seed"),
+)
 
 
-def pop_recipe(given: dict[str, Any]) -> str | None:
-    """With no recipe, data or weights, the built-in sample."""
-    return given.pop("config", None if given.keys() & {"data", "weights"} else "sample")
-
-
-def main(given: dict[str, Any]) -> None:
-    train(load_config(pop_recipe(given), **given))
+def main(given: Values) -> None:
+    train(load_config(recipe_of(given), **given))
 
 
 if __name__ == "__main__":
-    command.run(main, __doc__, define_flags())
+    command.run(main, __doc__, FLAGS, COMMON)

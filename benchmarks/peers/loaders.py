@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pipeline.rate import images_per_second
+from pipeline.loading.rate import images_per_second
 
 BATCH, SIZE = 128, 224
 CORES = len(os.sched_getaffinity(0))

@@ -10,10 +10,11 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from pipeline import cache, files
 from pipeline.errors import InputError
-from pipeline.settings import DataSettings
+from pipeline.sources import cached
+from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
+from pipeline.storage import files
 
 _SUFFIX = r"\.(zip|tgz|tar\.(gz|bz2|xz))$"
 _DAMAGE = (
@@ -39,7 +40,7 @@ def unpack(tree: Tree, settings: DataSettings) -> Path | None:
             except (*_DAMAGE, RuntimeError) as error:  # The last is for a password.
                 raise InputError(f"Cannot unpack {tree.path(name)}: {error}.") from None
 
-    return cache.converted(tree, settings, sources, convert)
+    return cached.converted(tree, settings, sources, convert)
 
 
 def _unpack(path: str, folder: Path, stem: str, alone: bool) -> None:

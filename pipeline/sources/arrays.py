@@ -5,23 +5,23 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from pipeline import retry
 from pipeline.errors import InputError
-from pipeline.index import ArraySplit, Dataset
-from pipeline.settings import DataSettings
+from pipeline.index.dataset import ArraySplit, Dataset
 from pipeline.sources import targets
+from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
+from pipeline.storage import retry
 
 MAX_CHANNELS = 64
 _IDX_NAME = re.compile(r"images[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
-def from_arrays(arrays: Mapping[str, Any], task: str | None, wants_test: bool = False) -> Dataset:
+def from_arrays(arrays: Mapping[str, ArrayLike], task: str, wants_test: bool = False) -> Dataset:
     """From `x_train` and `y_train`, with `x_val` or `x_test` and its targets if present."""
     scored = ("test",) if wants_test else ("val", "valid", "test")
     other = next((s for s in scored if {f"x_{s}", f"y_{s}"} & set(arrays)), None)
@@ -89,7 +89,7 @@ def _load_idx(path: str) -> np.ndarray:
         raise InputError(f"{path} is damaged, or is not an IDX file: {error}.") from None
 
 
-def _images(value: Any, name: str) -> np.ndarray:
+def _images(value: ArrayLike, name: str) -> np.ndarray:
     """uint8 or float32 [n, height, width, channels]."""
     try:
         x = np.asarray(value)

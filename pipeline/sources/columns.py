@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline import decode
 from pipeline.errors import InputError
+from pipeline.images import decode
 from pipeline.sources import spreadsheet
 from pipeline.sources.tree import Tree, split_word
 

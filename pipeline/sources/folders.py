@@ -2,12 +2,12 @@
 
 import os
 
-from pipeline import decode, labels
 from pipeline.errors import InputError
-from pipeline.index import Dataset
-from pipeline.listing import Listing, list_files
-from pipeline.settings import DataSettings
-from pipeline.sources import imagenet, spreadsheet
+from pipeline.images import decode
+from pipeline.index.dataset import Dataset
+from pipeline.sources import imagenet, labels, spreadsheet
+from pipeline.sources.listing import Listing, list_files
+from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import SPLIT_WORDS, Tree, Unlabelled, split_word
 
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")

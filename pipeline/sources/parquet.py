@@ -4,18 +4,22 @@ import functools
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from pipeline import cache, files, labels, machine, records, retry
 from pipeline.errors import InputError
-from pipeline.index import Dataset
-from pipeline.listing import in_threads
-from pipeline.settings import DataSettings
-from pipeline.sources import tfrecords
+from pipeline.index.dataset import Dataset
+from pipeline.runtime import lazy, machine
+from pipeline.runtime.threads import in_threads
+from pipeline.sources import cached, labels, records, tfrecords
+from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
+from pipeline.storage import files, retry
+
+parquet = lazy.Module("pyarrow.parquet")
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
@@ -42,17 +46,15 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         list(tqdm(copies, "Converting", len(sources), unit=" files", disable=None))
 
     part = "-test" if tree.wants_test else ""
-    inner = Tree(str(cache.converted(tree, settings, tables, convert, part)), tree.wants_test)
+    inner = Tree(str(cached.converted(tree, settings, tables, convert, part)), tree.wants_test)
     named = {split: [shards[name] for name in found] for split, found in splits.items()}
     build = functools.partial(tfrecords.read_shards, inner, named, settings.task, classes)
-    return cache.indexed(inner, settings, build)
+    return cached.indexed(inner, settings, build)
 
 
 def _open(path: str) -> Any:
-    import pyarrow.parquet  # Slow to import, and needed for nothing else.
-
     try:
-        return pyarrow.parquet.ParquetFile(path, buffer_size=2**20)
+        return parquet.ParquetFile(path, buffer_size=2**20)
     except (ValueError, OSError) as error:
         retry.raise_if_disk_fault(error)
         raise InputError(f"{path} is damaged, or is not Parquet: {error}") from None
@@ -104,7 +106,7 @@ def _copy(path: str, shard: Path, classes: list[str], settings: DataSettings) ->
             records.write(file, record)
 
 
-def _rows(table: Any, path: str, columns: list[str]) -> Any:
+def _rows(table: Any, path: str, columns: list[str]) -> Iterator[dict[str, Any]]:
     try:
         for batch in table.iter_batches(64, columns=columns, use_threads=False):
             yield from batch.to_pylist()

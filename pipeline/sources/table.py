@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 
-from pipeline import decode, labels
 from pipeline.errors import InputError
-from pipeline.index import Dataset
-from pipeline.listing import list_files
-from pipeline.settings import DataSettings
-from pipeline.sources import columns, spreadsheet
+from pipeline.images import decode
+from pipeline.index.dataset import Dataset
+from pipeline.sources import columns, labels, spreadsheet
 from pipeline.sources.columns import Columns
+from pipeline.sources.listing import list_files
+from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree, Unlabelled, split_word
 
 _MISSING = ("", "n/a", "#n/a", "na", "nan", "null", "-")
@@ -48,7 +48,7 @@ def _tables(tree: Tree, settings: DataSettings) -> dict[str, Columns]:
     tables, problems = {}, {}
     for name in tree.find(r"^(?!.*submission).*\.[ct]sv$", depth=0):
         try:
-            tables[name] = columns.find(tree, name, settings.target_columns or ())
+            tables[name] = columns.find(tree, name, settings.target_columns)
         except InputError as error:
             problems[name] = error
     for name, problem in problems.items():
@@ -103,7 +103,7 @@ def _split(row: list[str], table: Columns, where: str) -> str | None:
 
 
 def _interpret(
-    spellings: list[str], table: Columns, tree: Tree, task: str | None
+    spellings: list[str], table: Columns, tree: Tree, task: str
 ) -> tuple[bool, dict[str, str]]:
     """Whether the targets are values to regress, and each one as `labels` takes it."""
     cells = list(dict.fromkeys(cell for label in spellings for cell in label.split("\t")))

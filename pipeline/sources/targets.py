@@ -1,9 +1,9 @@
 """Reads target arrays: class indices, class names, one-hot rows or values to regress."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.errors import InputError
 
@@ -11,7 +11,7 @@ MAX_CLASSES = 1_000_000
 
 
 def interpret(
-    arrays: Mapping[str, Any], task: str | None
+    arrays: Mapping[str, ArrayLike], task: str
 ) -> tuple[tuple[str, ...], list[np.ndarray]]:
     """Returns the class names, if any, and each array as int32 [n] or float32 [n, values].
 
@@ -36,7 +36,7 @@ def interpret(
     return tuple(map(str, range(count))), labels
 
 
-def _columns(value: Any, name: str) -> np.ndarray:
+def _columns(value: ArrayLike, name: str) -> np.ndarray:
     y = np.asarray(value)
     if y.ndim not in (1, 2) or not y.size:
         raise InputError(f"{name} must have a value or a row for each image, not {list(y.shape)}.")

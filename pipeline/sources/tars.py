@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from pipeline import decode, labels
-from pipeline.index import Dataset
-from pipeline.listing import Listing, Window, gather
-from pipeline.settings import DataSettings
-from pipeline.sources import imagenet
-from pipeline.sources.tree import Tree, Unlabelled, is_clutter, split_word
+from pipeline.images import decode
+from pipeline.index.dataset import Dataset
+from pipeline.sources import imagenet, labels
+from pipeline.sources.listing import Listing, Window, gather
+from pipeline.sources.settings import DataSettings
+from pipeline.sources.tree import Tree, Unlabelled, split_word
+from pipeline.storage.files import is_clutter
 
 BLOCK = 512
 _MAX_TEXT = 2**20  # For long names and labels.

@@ -3,13 +3,14 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
-from pipeline import cache, machine
 from pipeline.errors import Failure, InputError
-from pipeline.index import Dataset
-from pipeline.settings import DataSettings
+from pipeline.index.dataset import Dataset
+from pipeline.index.stored import FORMAT, load_index
+from pipeline.runtime import machine
 from pipeline.sources import tfrecords
+from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
 
 SCHEME = "tfds:"
@@ -17,7 +18,7 @@ INDEX = "index.npz"  # `pipeline.prepare` leaves one beside its shards,
 UNFINISHED = "prepare.unfinished.json"  # and this until it has written them all.
 
 
-def library() -> Any:
+def library() -> ModuleType:
     """TFDS, imported only when it is needed, because that takes seconds."""
     machine.import_tensorflow()
     import tensorflow_datasets
@@ -48,17 +49,17 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         raise InputError(f"{tree.root} has several data sets. Pass one: {', '.join(found)}.")
     if not found:
         return None
-    stored = cache.load_index(Path(tree.path(found[0]), INDEX), tree.path(found[0]).rstrip("/"))
+    stored = load_index(Path(tree.path(found[0]), INDEX), tree.path(found[0]).rstrip("/"))
     if tree.wants_test or not (stored and _holds(stored.stamps, tree, found[0])):
         return read_folder(tree, found[0], settings.task)
-    if stored.format < cache.FORMAT:  # Its rows lack content hashes, so the shards are scanned.
+    if stored.format < FORMAT:  # Its rows lack content hashes, so the shards are scanned.
         return read_prepared(tree, found[0], stored.dataset)
     return stored.dataset
 
 
 def read_prepared(tree: Tree, folder: str, known: Dataset) -> Dataset:
     """The shards of `pipeline.prepare`, with the class names and skipped files of `known`."""
-    scanned = read_folder(tree, folder, None if known.classes else "regression")
+    scanned = read_folder(tree, folder, known.task)
     return replace(scanned, classes=known.classes, skipped=known.skipped)
 
 
@@ -68,7 +69,7 @@ def _holds(sizes: dict[str, int], tree: Tree, folder: str) -> bool:
     return all(os.path.exists(path) and os.path.getsize(path) == n for path, n in paths.items())
 
 
-def read_folder(tree: Tree, folder: str, task: str | None) -> Dataset:
+def read_folder(tree: Tree, folder: str, task: str) -> Dataset:
     tfds, path = library(), tree.path(folder)
     for name in tree.entries(folder).files:
         tree.watch(os.path.join(folder, name))

@@ -4,11 +4,11 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 
-from pipeline import labels, records
 from pipeline.errors import InputError
-from pipeline.index import Dataset
-from pipeline.listing import Listing, Window, gather
-from pipeline.settings import DataSettings
+from pipeline.index.dataset import Dataset
+from pipeline.sources import labels, records
+from pipeline.sources.listing import Listing, Window, gather
+from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
 def read_shards(
     tree: Tree,
     splits: Mapping[str, list[str]],
-    task: str | None,
+    task: str,
     classes: Sequence[str] = (),
     keys: tuple[Sequence[str], Sequence[str]] = (IMAGE_KEYS, LABEL_KEYS),
 ) -> Dataset:
@@ -56,7 +56,7 @@ def read_shards(
 
 
 def _scan(
-    tree: Tree, file: str, task: str | None, image_keys: Sequence[str], label_keys: Sequence[str]
+    tree: Tree, file: str, task: str, image_keys: Sequence[str], label_keys: Sequence[str]
 ) -> Listing:
     """Labels are `kind:number:name`, since a record may have a number, a name or both."""
     listing, keys = Listing(), None

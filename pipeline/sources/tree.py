@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import InputError
+from pipeline.storage.files import is_clutter
 
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found", "$recycle.bin")
 # What `trainer.evaluate --output` writes. Its pictures are no images to train on.
 REPORT_FILES = frozenset(
     "accuracy_by_class.csv confusion.csv confusion.png mistakes.csv mistakes.png".split()
@@ -22,11 +22,6 @@ SPLIT_WORDS = {
 
 class Unlabelled(InputError):
     """A source found images but no labels. This is reported if no other source finds any."""
-
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is one that operating systems and tools leave about."""
-    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def split_word(name: str) -> str | None:

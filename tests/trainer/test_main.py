@@ -3,6 +3,7 @@ import dataclasses
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -24,6 +25,8 @@ def test_help_lists_every_setting_without_loading_tensorflow():
     done = main("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0
     assert all(f"--{field.name}\n" in done.stdout for field in dataclasses.fields(trainer.Config))
+    examples, common, *groups = re.split(r"\n\n(?=\S.*:\n  --)", done.stdout)
+    assert (examples.count("python -m"), common.count("\n  --"), len(groups)) == (3, 12, 11)
     assert "yaml" in done.stderr and "tensorflow" not in done.stderr
 
 
@@ -31,6 +34,8 @@ def test_help_lists_every_setting_without_loading_tensorflow():
     ("flags", "message"),
     [
         (["--batch-size=4"], "Did you mean batch_size?"),
+        (["--lr=1"], "Did you mean"),
+        (["--rate=1"], "learning_rate"),
         (["--epochs=-1"], "epochs must be above 0"),
         (["--epochs"], "--epochs"),
         (["--data="], "--data is empty"),
@@ -46,6 +51,7 @@ def test_mistakes_exit_2_with_a_short_message(flags, message):
     done = main(*flags)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr.splitlines()[-1] and len(done.stderr.splitlines()) <= 2
+    assert len(done.stderr.splitlines()[-1]) < 400
 
 
 def test_a_loss_that_is_not_finite_exits_3(photos):

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.errors import InputError
-from pipeline.schema import setting
-from pipeline.settings import DataSettings
-from trainer.networks import Network, Stage, Stem, halving_stages
+from pipeline.runtime.schema import optional, setting
+from pipeline.sources.settings import DataSettings
+from trainer.config.networks import Network, Stage, Stem, halving_stages
 
 Family = Literal["convolutional", "dense"]
 DENSE_WIDTH = 64
@@ -14,9 +14,9 @@ DENSE_WIDTH = 64
 
 @dataclass(frozen=True, kw_only=True)
 class StudySettings(DataSettings):
-    """The defaults cost the same on any data set, since it is cut and shrunk to them."""
+    """The data, which is cut and shrunk so that any costs the same, and the runs."""
 
-    output: str | None = setting(None, "The folder for the runs, the plots and the table.")
+    output: str = optional("", "The folder for the runs, the plots and the table.")
     depths: tuple[int, ...] = setting(
         (8, 20, 56), "Layers of the networks, each 6n + 2.", at_least=8, at_most=1202
     )

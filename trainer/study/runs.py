@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,20 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainer
-from pipeline import datasets, order, staging, storage, survey
 from pipeline.errors import Diverged
-from pipeline.index import Dataset, Split
-from pipeline.render import Renderer
-from pipeline.settings import InputSettings
-from trainer import evaluate, transfer, weights
-from trainer.inference import InferenceSettings
-from trainer.models import build_model, weight_name
+from pipeline.index.dataset import Dataset, Split
+from pipeline.loading import survey
+from pipeline.loading.render import Renderer
+from pipeline.loading.settings import InputSettings
+from pipeline.runtime import randomness
+from pipeline.sources import datasets
+from pipeline.storage import staging, store
+from trainer.inference import scoring
+from trainer.inference.settings import InferenceSettings
+from trainer.models.blocks import by_name
+from trainer.models.builder import build_model
 from trainer.study.plan import StudySettings, Trial
+from trainer.weights import opening, transfer
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +59,7 @@ Outcomes = dict[Trial, Outcome]
 
 def run_all(trials: list[Trial], dataset: Dataset, settings: StudySettings) -> Outcomes:
     arrays, outcomes = _shrunk(dataset, settings), {}
-    quiet = [logging.getLogger(f"trainer.{name}") for name in ("startup", "training", "transfer")]
+    quiet = [logging.getLogger(f"trainer.{name}") for name in ("training", "weights")]
     for logger in quiet:
         logger.setLevel(logging.WARNING)
     for number, trial in enumerate(trials, 1):
@@ -66,13 +70,12 @@ def run_all(trials: list[Trial], dataset: Dataset, settings: StudySettings) -> O
 
 def _shrunk(dataset: Dataset, settings: StudySettings) -> Arrays:
     """A fixed draw from each split, decoded once, since every run reads the same images."""
-    inputs = survey.suit(InputSettings(image_size=settings.image_size, center_crop=1), dataset)
+    given = {"image_size": settings.image_size, "center_crop": 1.0}
+    inputs = InputSettings.of(survey.defaults_for(dataset, given))
 
     def draw(split: Split, count: int) -> tuple[np.ndarray, np.ndarray]:
-        chosen, renderer = order.permutation(0, 0, len(split))[:count], Renderer(split, inputs, [])
-        shape = (len(chosen), inputs.image_size, inputs.image_size, inputs.channels)
-        images, readable = np.empty(shape, renderer.dtype), np.ones(len(chosen), bool)
-        renderer.scoring(chosen, images, readable)
+        chosen = randomness.permutation(0, 0, len(split))[:count]
+        images, readable = Renderer(split, inputs, []).scored_images(chosen)
         return images[readable], np.array(dataset.classes)[split.targets[chosen][readable]]
 
     x, y = draw(dataset.train, settings.examples)
@@ -103,17 +106,16 @@ def _run(trial: Trial, arrays: Arrays, settings: StudySettings) -> Outcome:
     except Diverged:
         log.info("It diverged.")
         diverged = True
-    url = _folder(trial, settings)
-    folder = staging.stage(url, settings) if url.startswith(storage.SCHEME) else Path(url)
+    folder = staging.on_disk(config.model_dir, settings)
     logs = (_lines(folder / name) for name in ("metrics.jsonl", "validation.jsonl"))
     outcome = Outcome(trial, diverged, next(logs), next(logs), _gradient_norms(folder))
-    return (
-        replace(outcome, error_at_start=_error_at_start(config, arrays)) if trial.base else outcome
-    )
+    if not trial.base:
+        return outcome
+    return replace(outcome, error_at_start=_error_at_start(trial, config.weights, arrays, settings))
 
 
 def _folder(trial: Trial, settings: StudySettings) -> str:
-    return f"{datasets.locate_path(str(settings.output))}/runs/{trial.name}"
+    return f"{store.locate(settings.output)}/runs/{trial.name}"
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:
@@ -124,27 +126,20 @@ def _gradient_norms(folder: Path) -> dict[int, list[float]]:
     events = EventAccumulator(str(folder / "tensorboard"), {"scalars": 0}).Reload()
     tags = [tag for tag in events.Tags()["scalars"] if tag.startswith("gradient_norm/")]
     by_step: dict[int, list[float]] = {}
-    for tag in sorted((tag for tag in tags if "/conv" in tag), key=_place):
+    for tag in (tag for tag in tags if "/conv" in tag):  # They were written in the model's order.
         for event in events.Scalars(tag):
             by_step.setdefault(event.step, []).append(event.value)
     return by_step
 
 
-def _place(tag: str) -> list[int]:
-    """Orders `stem/conv` before `stage1_block2/conv1`, and that before `stage1_block10/conv1`."""
-    return list(map(int, re.findall(r"\d+", tag)))
-
-
-def _error_at_start(config: Any, arrays: Arrays) -> float:
+def _error_at_start(trial: Trial, weights: str, arrays: Arrays, settings: StudySettings) -> float:
     """Of the weights that the deepened run began with."""
-    base = weights.load(config.weights, config)
-    view = base.view
-    model = build_model(
-        config.model, view.image_size, view.channels, base.outputs, seed=config.seed
-    )
-    transfer.start_from(model, base, transfer.objective_of(base))
+    base, network = opening.load(weights, settings), trial.network(settings)
+    own = base.preprocessing
+    model = build_model(network, own.image_size, own.channels, base.task.outputs, seed=trial.seed)
+    transfer.start_from(model, base, base.task)
     deep = replace(
-        base, network=config.model, arrays={weight_name(w): w.numpy() for w in model.weights}
+        base, network=network, arrays={k: v.numpy() for k, v in by_name(model.weights).items()}
     )
-    split = datasets.open_dataset(config, arrays).validation
-    return 100 - 100 * evaluate.score(deep, split, [], InferenceSettings())[0]["top1"]
+    split = datasets.open_dataset(settings, arrays).validation
+    return 100 - 100 * scoring.score(deep, split, [], InferenceSettings())[0]["top1"]

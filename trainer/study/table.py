@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.text import markdown_table
+from pipeline.runtime.text import markdown_table
 from trainer.study.runs import Outcome, Outcomes
 
 

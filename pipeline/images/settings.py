@@ -1,0 +1,84 @@
+"""How an image becomes the pixels that a model sees."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.runtime.schema import derived, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """Preprocessing, which stays with the trained model."""
+
+    image_size: int = derived(
+        "Side of the square that the model sees. By default the images' own, up to 224.",
+        at_least=1,
+        at_most=4096,
+    )
+    channels: int = derived(
+        "1 for grey, 3 for colour. By default what the images have.", at_least=1
+    )
+    center_crop: float = derived(
+        "Share of the short side that scoring keeps; 0 stretches the whole image. By default "
+        "0.875 with resized crops, else 0.",
+        at_least=0,
+        at_most=1,
+    )
+    mean: tuple[float, ...] = derived(
+        "Subtracted from each channel, in the pixels' units. By default measured."
+    )
+    std: tuple[float, ...] = derived("Divides each channel. By default measured.", above=0)
+    interpolation: Literal["bilinear", "bicubic"] = derived(
+        "The filter with which scoring resizes. By default bilinear."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """Augmentation, in training only."""
+
+    crop: Literal["resized", "stretched", "pad", "none"] = derived(
+        "Random crop in training. By default resized for photos, stretched for wide or tall ones, "
+        "pad for images under 80 px, and none for strips and for regression.",
+    )
+    min_crop_area: float = derived(
+        "Smallest share of a photo that a resized crop keeps. By default 0.08.",
+        above=0,
+        at_most=1,
+    )
+    crop_padding: int = derived(
+        "Largest shift of a pad crop, in pixels. By default an eighth of the image.",
+        at_least=0,
+        at_most=1024,
+    )
+    flip: bool = derived(
+        "Mirror half of the training images. By default on, except for small grey images "
+        "(digits, letters), strips and regression.",
+    )
+    randaugment: float = setting(
+        0.0, "RandAugment's magnitude; 0 for none.", at_least=0, at_most=10
+    )
+    randaugment_ops: int = setting(
+        2, "Operations that RandAugment draws, each applied half the time.", at_least=1, at_most=16
+    )
+    color_jitter: float = setting(
+        0.0, "Largest change of brightness, contrast and saturation.", at_least=0, at_most=1
+    )
+    random_erasing: float = setting(
+        0.0, "Share of the images in which a box turns to noise.", at_least=0, at_most=1
+    )
+    mixup: float = setting(0.0, "Mixup's alpha; 0 for none.", at_least=0, at_most=2)
+    cutmix: float = setting(
+        0.0,
+        "CutMix's alpha; 0 for none. With mixup, each gets half the pairs.",
+        at_least=0,
+        at_most=2,
+    )
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+    @property
+    def resizes_crops(self) -> bool:
+        return self.crop in ("resized", "stretched")

@@ -1,0 +1,167 @@
+"""Turns examples into pixels: read, decode, crop and augment, a few images at a time."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.errors import Failure
+from pipeline.images import augment, crops, decode, jpeg
+from pipeline.index.dataset import ArraySplit, FileSplit, Split, refuse_if_many
+from pipeline.loading.settings import InputSettings
+from pipeline.runtime import machine, randomness
+from pipeline.runtime.randomness import Purpose
+
+log = logging.getLogger(__name__)
+
+_REPLACEMENTS = 32
+
+
+class Crop(NamedTuple):
+    """The random numbers of one resized crop."""
+
+    draws: list[float]
+    mirror: bool
+
+
+Plans = Sequence[Crop | None]  # None stands for `crops.fit`.
+
+
+class Renderer:
+    """Fills arrays [n, size, size, channels] with the images of one split. Thread-safe."""
+
+    def __init__(self, split: Split, settings: InputSettings, skipped: list[str]) -> None:
+        self.split, self.seed = split, settings.sampling.seed
+        self.preprocessing, self.augmentation = settings.preprocessing, settings.augmentation
+        self.dtype = split.images.dtype if isinstance(split, ArraySplit) else np.dtype(np.uint8)
+        self.skipped = dict.fromkeys(skipped)
+        self.on_skip: Callable[[str], None] = lambda name: None
+        self.on_scoring_failure: Callable[[Failure], None] | None = None  # In place of raising it.
+        self._listed = len(split) + len(skipped)
+        # Many threads wait for the disk, but only one for each core holds a whole decoded photo.
+        self._cores = threading.Semaphore(machine.cores())
+
+    def training(self, samples: np.ndarray, examples: np.ndarray, out: np.ndarray) -> None:
+        """Augmented images. An unreadable entry of `examples` is replaced, in place."""
+        settings, seed = self.augmentation, self.seed
+        draws = randomness.uniform(seed, Purpose.CROP, samples, crops.DRAWS)
+        flips = randomness.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5 * settings.flip
+        resized = settings.resizes_crops
+        plans = [*map(Crop, draws.tolist(), flips.tolist())] if resized else [None] * len(out)
+        for slot in self._render(examples, out, plans):
+            one = slice(slot, slot + 1)
+            self._replace(samples[one], examples[one], out[one], plans[one])
+        padding = settings.crop_padding * out.shape[1] // self.preprocessing.image_size
+        if settings.crop == "pad" and padding:
+            out[:] = crops.shift(out, padding, draws[:, :2])
+        if not resized:
+            out[flips] = out[flips, :, ::-1]
+        augment.apply(out, samples, seed, settings, self.preprocessing)
+
+    def scoring(self, examples: np.ndarray, out: np.ndarray, weights: np.ndarray) -> None:
+        """Images as a trained model sees them. An unreadable one gets the weight 0."""
+        try:
+            failed = self._render(examples, out, [None] * len(out), in_full=True)
+        except Failure as failure:
+            if not self.on_scoring_failure:
+                raise
+            self.on_scoring_failure(failure)
+            failed = list(range(len(out)))
+        out[failed], weights[failed] = 0, 0
+
+    def scored_images(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`scoring` into new arrays: the images, and a mask of those that could be read."""
+        size, channels = self.preprocessing.image_size, self.preprocessing.channels
+        images = np.empty((len(examples), size, size, channels), self.dtype)
+        readable = np.ones(len(examples), bool)
+        if len(examples):
+            self.scoring(examples, images, readable)
+        return images, readable
+
+    def _replace(
+        self, sample: np.ndarray, example: np.ndarray, out: np.ndarray, plan: Plans
+    ) -> None:
+        choices = randomness.hashes(self.seed, Purpose.REPLACEMENT, sample, _REPLACEMENTS)
+        for choice in choices[0] % len(self.split):
+            example[0] = choice
+            if not self._render(example, out, plan):
+                return
+        refuse_if_many(list(self.skipped), 0)
+
+    def _render(
+        self, examples: np.ndarray, out: np.ndarray, plans: Plans, in_full: bool = False
+    ) -> list[int]:
+        """Returns the slots that failed."""
+        split = self.split
+        if isinstance(split, FileSplit):
+            return self._render_files(split, examples.tolist(), out, plans, in_full)
+        images = split.images[split.rows[examples]]
+        if images.shape == out.shape and not plans[0] and self.preprocessing.center_crop in (0, 1):
+            out[:] = images
+        else:
+            for image, target, plan in zip(images, out, plans, strict=True):
+                self._place(image, target, plan)
+        return []
+
+    def _render_files(
+        self, split: FileSplit, examples: list[int], out: np.ndarray, plans: Plans, in_full: bool
+    ) -> list[int]:
+        failed: list[int] = []
+        jobs = {}
+        for slot, (example, plan) in enumerate(zip(examples, plans, strict=True)):
+            with self._skipping(example, slot, failed):
+                data = split.read(example)
+                if plan and (shape := jpeg.plain_shape(data)):
+                    jobs[slot] = data, self._box(shape, plan)
+                else:
+                    self._decode(data, out[slot], plan, in_full)
+        quick = jpeg.decode_crops(jobs, out.shape[1], self.preprocessing.channels)
+        for slot, (data, _) in jobs.items():
+            if slot in quick and (plan := plans[slot]):
+                crops.resize_into(quick[slot], out[slot], plan.mirror)
+            else:
+                with self._skipping(examples[slot], slot, failed):
+                    self._decode(data, out[slot], plans[slot])
+        return failed
+
+    def _decode(
+        self, data: bytes, out: np.ndarray, plan: Crop | None, in_full: bool = False
+    ) -> None:
+        # Enough pixels for the smallest crop, or for a well antialiased resize.
+        scale = (
+            self.augmentation.min_crop_area**-0.5
+            if plan
+            else 2 / (self.preprocessing.center_crop or 1)
+        )
+        with self._cores:
+            image = decode.decode(data, None if in_full else int(scale * len(out)))
+            self._place(np.asarray(image), out, plan)
+
+    def _place(self, pixels: np.ndarray, out: np.ndarray, plan: Crop | None) -> None:
+        if plan:
+            pixels = crops.with_channels(pixels, self.preprocessing.channels)
+            top, left, h, w = self._box(pixels.shape, plan)
+            crops.resize_into(pixels[top : top + h, left : left + w], out, plan.mirror)
+        else:
+            out[:] = crops.fit(pixels, self.preprocessing, len(out))
+
+    def _box(self, shape: tuple[int, ...], plan: Crop) -> crops.Box:
+        usual_aspect = shape[1] / shape[0] if self.augmentation.crop == "stretched" else 1.0
+        return crops.random_box(
+            shape[0], shape[1], self.augmentation.min_crop_area, plan.draws, usual_aspect
+        )
+
+    @contextlib.contextmanager
+    def _skipping(self, example: int, slot: int, failed: list[int]) -> Iterator[None]:
+        try:
+            yield
+        except decode.Unreadable as error:
+            failed.append(slot)
+            if (name := self.split.name(example)) not in self.skipped:
+                self.skipped[name] = None
+                self.on_skip(name)
+                log.warning("Skipping %s: %s.", name, error)
+            refuse_if_many(list(self.skipped), self._listed)

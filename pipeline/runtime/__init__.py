@@ -1,0 +1,1 @@
+"""What every command needs: settings and flags, the machine's limits, and the console."""

@@ -1,0 +1,66 @@
+"""What this process may use of its machine, and a quiet start for TensorFlow on it."""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from pipeline.runtime import streams
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """The cores that both the affinity mask and a container's CPU limit allow."""
+    visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    limit = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(visible, math.ceil(limit[0] / limit[1])) if limit else visible
+
+
+def memory() -> int:
+    """The bytes of memory that both the machine and a container's limit allow."""
+    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *limit])
+
+
+def _numbers(*names: str) -> list[int]:
+    """The numbers in cgroup files; none if a file is absent or says "no limit" (max, or -1)."""
+    try:
+        words = [word for name in names for word in (CGROUP / name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(map(str.isdigit, words)) else []
+
+
+@functools.cache
+def import_tensorflow() -> None:
+    """Imports TensorFlow with oneDNN on, thread pools sized to `cores` and no start-up noise."""
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(cores()))
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
+    with muted_stderr() if quiet else contextlib.nullcontext():
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+    if quiet:
+        tf.get_logger().setLevel("ERROR")
+
+
+@contextlib.contextmanager
+def muted_stderr() -> Iterator[None]:
+    """TensorFlow's libraries write to the descriptor before they read their log level."""
+    streams.stderr().flush()
+    original = os.dup(2)
+    with open(os.devnull, "w") as null:
+        os.dup2(null.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)

@@ -1,0 +1,206 @@
+"""Writes a data set as resized, shuffled TFRecord shards that TFDS can load."""
+
+import io
+import logging
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from pipeline.errors import InputError
+from pipeline.images import decode
+from pipeline.images.crops import PHOTO_SIDE
+from pipeline.index.dataset import ArraySplit, Dataset, FileSplit, Split, refuse_if_many
+from pipeline.index.stored import store_index
+from pipeline.runtime import machine, randomness, schema
+from pipeline.runtime.schema import optional, setting
+from pipeline.runtime.threads import in_threads
+from pipeline.sources import datasets, records, tfds
+from pipeline.sources.settings import DataSettings
+from pipeline.sources.tree import Tree
+from pipeline.storage import files, store
+from pipeline.storage.output import Output
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+NAME = "images"
+RECORD = "prepare.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(DataSettings):
+    """The data, and how it is prepared."""
+
+    output: str = optional("", "The folder or gs:// path to write to.", resumable=True)
+    short_side: int = setting(256, "Larger images shrink to this short side.", at_least=1)
+    quality: int = setting(90, "JPEG quality.", at_least=1, at_most=100)
+    shard_size: int = setting(4096, "Images in a shard.", at_least=1)
+
+
+def prepare(settings: PrepareSettings) -> None:
+    """Writes the shards that are still missing, then the index and TFDS's metadata."""
+    if not settings.output:
+        raise InputError("Say where to write, with --output=DIR.")
+    dataset = datasets.open_whole(settings)
+    if isinstance(train := dataset.train, ArraySplit) and (
+        train.images.dtype != np.uint8 or train.images.shape[3] not in (1, 3)
+    ):
+        raise InputError(
+            "Only 8-bit grey or colour images can be prepared. Train on these as they are."
+        )
+    if settings.data and Path(store.locate(settings.output)).is_relative_to(
+        datasets.locate(settings.data)
+    ):
+        raise InputError(f"{settings.output} lies inside the data. Choose a folder beside it.")
+    with Output(settings.output, settings) as output:
+        dataset, state = _take_up(output, dataset, settings)
+        if state is None:
+            log.info("%s is already prepared.", settings.output)
+            return
+        output.write_json(tfds.UNFINISHED, state)
+        skipped = {}
+        for name, split in dataset.splits.items():
+            skipped[name] = dataset.skipped[name] + _write_split(
+                name, split, settings, output, state
+            )
+            refuse_if_many(skipped[name], len(split) + len(dataset.skipped[name]))
+        _write_metadata(output, replace(dataset, skipped=skipped), state["shards"])
+        output.write_json(RECORD, state["plan"])
+        output.remove(tfds.UNFINISHED)
+    log.info("Prepared. Train with --data=%s.", settings.output)
+
+
+def _take_up(
+    output: Output, whole: Dataset, settings: PrepareSettings
+) -> tuple[Dataset, dict[str, Any] | None]:
+    """The data with its hold-out, and what has been written so far, or None if all has."""
+    state = output.read_json(tfds.UNFINISHED)
+    earlier = state["plan"] if state else output.read_json(RECORD)
+    if earlier is None and not output.is_empty():
+        raise InputError(f"{output.url} is not empty. Choose a new --output.")
+    version = min(earlier["format"], FORMAT) if earlier else FORMAT
+    dataset = datasets.with_validation(whole, settings.holdout, by_name=version == 1)
+    fixed = schema.fixed(schema.plain(settings), PrepareSettings)
+    plan = {"format": version, **fixed, **dataset.fingerprint()}
+    if changes := schema.differences(earlier or {}, plan):
+        raise InputError(
+            f"{output.url} was prepared otherwise: {'; '.join(changes)}. Choose a new --output."
+        )
+    return dataset, state or (None if earlier else {"plan": plan, "shards": {}})
+
+
+def _write_split(
+    name: str, split: Split, settings: PrepareSettings, output: Output, state: dict[str, Any]
+) -> list[str]:
+    """Returns the images that turned out to be unreadable."""
+
+    def record(example: int) -> dict[str, records.Value] | str:
+        try:
+            image = encode(split, example, settings)
+        except decode.Unreadable:
+            return split.name(example)
+        label = split.targets[example].tolist()
+        return {"image": image, "label": label, "file_name": os.fsencode(split.name(example))}
+
+    if not len(split):
+        return []
+    count, skipped = math.ceil(len(split) / settings.shard_size), []
+    with tqdm(
+        desc=name, total=len(split), unit=" images", mininterval=0.1 if os.isatty(2) else 30
+    ) as bar:
+        for number, examples in enumerate(np.array_split(_shuffled(split), count)):
+            shard = f"{NAME}-{name}.tfrecord-{number:05}-of-{count:05}"
+            if shard in state["shards"] and (output.folder / shard).exists():
+                bar.update(len(examples))
+            else:
+                unreadable = []
+                with files.atomic(output.folder / shard) as file:
+                    for found in in_threads(record, examples.tolist(), 2 * machine.cores() + 4):
+                        if isinstance(found, str):
+                            unreadable.append(found)
+                        else:
+                            records.write(file, found)
+                        bar.update()
+                output.publish(shard)
+                written = len(examples) - len(unreadable)
+                state["shards"][shard] = {"split": name, "examples": written, "skipped": unreadable}
+                output.write_json(tfds.UNFINISHED, state)
+            skipped += state["shards"][shard]["skipped"]
+    return skipped
+
+
+def _shuffled(split: Split) -> np.ndarray:
+    return randomness.permutation(0, 0, len(split))
+
+
+def _with_hashes_of(source: Split, written: Split, skipped: list[str]) -> Split:
+    """Prepared images keep their originals' hashes, so that a model knows them in either form."""
+    assert isinstance(written, FileSplit)
+    examples, rows = _shuffled(source), written.rows.copy()
+    if len(written) < len(source):
+        gone = set(skipped)
+        examples = examples[[source.name(example) not in gone for example in examples.tolist()]]
+    rows["content"] = source.hashes()[examples]
+    return replace(written, rows=rows)
+
+
+def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
+    """One image, upright and no larger than asked. Small ones lose nothing, as PNG."""
+    if isinstance(split, ArraySplit):
+        pixels = split.images[split.rows[example]]
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    else:
+        image = decode.decode(split.read(example), 2 * settings.short_side)
+    small, scale = min(image.size) < PHOTO_SIDE, settings.short_side / min(image.size)
+    if scale < 1:
+        size = round(image.width * scale), round(image.height * scale)
+        image = image.resize(size, Image.Resampling.BICUBIC)
+    file = io.BytesIO()
+    if small or max(image.size) > 65_000:  # JPEG's sides end there.
+        image.save(file, "PNG")
+    else:
+        image.save(file, "JPEG", quality=settings.quality)
+    return file.getvalue()
+
+
+def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> None:
+    library, folder = tfds.library(), output.folder
+    kinds = library.features
+    label = (
+        kinds.ClassLabel(names=source.classes)
+        if source.task == "classification"
+        else kinds.Tensor(shape=(source.outputs,), dtype=np.float32)
+    )
+    features = kinds.FeaturesDict(
+        {"image": kinds.Image(), "label": label, "file_name": kinds.Text()}
+    )
+    sizes = {name: (folder / name).stat().st_size for name in sorted(shards)}
+    splits = [
+        library.core.SplitInfo(
+            split, [shards[name]["examples"] for name in own], sum(sizes[name] for name in own)
+        )
+        for split in source.splits
+        if (own := [name for name in sizes if shards[name]["split"] == split])
+    ]
+    library.folder_dataset.write_metadata(
+        data_dir=folder,
+        features=features,
+        split_infos=splits,
+        supervised_keys=("image", "label"),
+        check_data=False,
+    )
+    written = tfds.read_prepared(Tree(str(folder)), "", source)
+    train, validation = (
+        _with_hashes_of(split, written.splits[name], source.skipped[name])
+        for name, split in source.splits.items()
+    )
+    with files.atomic(folder / tfds.INDEX) as file:
+        store_index(file, replace(written, train=train, validation=validation), sizes)
+    for name in {path.name for path in folder.glob("[!.]*")} - {*sizes, tfds.UNFINISHED}:
+        output.publish(name)

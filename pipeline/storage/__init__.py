@@ -1,0 +1,1 @@
+"""Local files, buckets and the cache."""

@@ -1,0 +1,58 @@
+"""What TensorBoard shows: curves, histograms, images, the graph and the last report."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import tensorflow as tf
+
+from pipeline.loading.loader import Loader
+from trainer.callbacks.callback import Callback, Measured, RunView, Validated
+from trainer.callbacks.events import EventFile
+from trainer.models.blocks import Model
+from trainer.runs.folder import RunFolder
+
+GRID_IMAGES = 16
+
+
+class TensorBoard(Callback):
+    def __init__(self, folder: RunFolder, first_step: int, model: Model, loader: Loader) -> None:
+        self.folder, self.model, self.loader = folder, model, loader
+        self.events = EventFile(folder.path / "tensorboard", first_step and first_step + 1)
+
+    def on_start(self, run: RunView) -> None:
+        """A new run writes what does not change: the graph, the recipe and its first images."""
+        if run.step:
+            return
+        own = run.settings.preprocessing
+        forward = tf.function(lambda images: self.model(images, training=False), autograph=False)
+        images = tf.TensorSpec([None, own.image_size, own.image_size, own.channels])
+        self.events.graph(forward.get_concrete_function(images).graph)
+        self.events.text(0, "recipe", (self.folder.path / "config.yaml").read_text("utf-8"))
+        self.events.image(0, "training_images", self.loader.sheet(GRID_IMAGES))
+
+    def on_step(self, run: RunView) -> None:
+        """At both ends and every `histogram_freq` epochs: weights, gradients and their norms."""
+        step, every = run.step, run.settings.logging.histogram_freq
+        if not (run.plan.completes(step, every) or (every and (step == 1 or run.ended))):
+            return
+        gradients, squares = run.gradients(), defaultdict[str, float](float)
+        for name, gradient in gradients.items():
+            squares[name.rpartition("/")[0]] += float(np.square(gradient, dtype=np.float64).sum())
+        self.events.histograms(step, "weights", run.weights())
+        self.events.histograms(step, "gradients", gradients)
+        self.events.scalars(step, "gradient_norm", {k: math.sqrt(s) for k, s in squares.items()})
+
+    def on_measured(self, run: RunView, reply: Measured) -> None:
+        self.events.scalars(run.step, "train", reply.metrics)
+
+    def on_validated(self, run: RunView, reply: Validated) -> None:
+        scores = {name: value for name, value in reply.scores.items() if name != "examples"}
+        self.events.scalars(run.step, "validation", scores)
+        if run.ended and (report := reply.report()):
+            self.events.text(run.step, "accuracy_by_class", "\n".join(report.lines(1000)))
+            for name, picture in report.pictures().items():
+                self.events.image(run.step, name, picture)
+
+    def close(self) -> None:
+        self.events.close()

@@ -1,0 +1,1 @@
+"""The settings of a run, its recipes, and how defaults are resolved."""

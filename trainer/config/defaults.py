@@ -1,0 +1,224 @@
+"""Decides, once, the settings that depend on the data, the weights, the devices or each other.
+
+Each function lays values under those that are already decided, so what the user gave always wins.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from pipeline.errors import InputError
+from pipeline.images.settings import Preprocessing
+from pipeline.index.dataset import Dataset
+from pipeline.loading import survey
+from pipeline.runtime import schema
+from pipeline.runtime.schema import Values
+from pipeline.sources import datasets
+from pipeline.storage import store
+from trainer.config import batch_size, networks, recipes
+from trainer.config.hardware import Hardware
+from trainer.config.networks import Network
+from trainer.config.plan import Plan
+from trainer.config.settings import GROUPS, Settings
+
+log = logging.getLogger(__name__)
+
+FEWEST_FOR_BATCH_NORM = 8
+FEWEST_STEPS_TO_GROW = 100
+LONGEST_WARMUP = 0.2
+CLASSIC: Values = {
+    "defaults": "classic",
+    "model": "resnet34",
+    "zero_init_residual": False,
+    "head_rate": 1.0,
+    "momentum": 0.9,
+    "schedule": "cosine",
+    "warmup": 0.05,
+    "label_smoothing": 0.0,
+    "start_size": 1.0,
+    "resize_at": (0.5, 0.8),
+    "shallow_until": 0.0,
+    "gentle_crops": False,
+    "interpolation": "bilinear",
+}
+# Each optimizer's rate and weight decay. SGD's rate is for a batch of 256.
+_RATES = {
+    "sgd": (0.1, 1e-4),
+    "adam": (0.001, 0.0),
+    "adamw": (0.001, 0.05),
+    "lamb": (0.005, 0.02),
+    "muon": (0.05, 0.02),
+}
+# Measured, or chosen for the devices, so a resume keeps the run's own values.
+_INHERITED = ("defaults", "precision", "mean", "std", "sync_bn", "batch_size", "warmup")
+# A resume does not need the weights that the run began with.
+_OF_THE_WEIGHTS = (
+    *("model", "image_size", "channels", "center_crop", "interpolation"),
+    *("crop", "flip", "min_crop_area", "crop_padding"),
+)
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """What `--weights` means for the settings.
+
+    `keeps_statistics` says that the mean and std suit this data's pixels. `crops` holds the crops
+    and flips of the run that made the weights, and its image size, if they suit this data.
+    """
+
+    network: Network
+    preprocessing: Preprocessing
+    keeps_statistics: bool
+    crops: Values
+
+
+def model_dir(given: Values) -> str:
+    """The run's folder, in a form that means the same from any working folder."""
+    usual = "runs/finetune" if "weights" in given else "runs/default"
+    return store.locate(given.get("model_dir", usual))
+
+
+def stored(settings: Values) -> Settings:
+    """A run's recorded settings. One that the record lacks had its classic value."""
+    return Settings.of(CLASSIC | schema.check(GROUPS, settings))
+
+
+def inherited(given: Values, earlier: Settings, everything: bool) -> Values:
+    """`given`, and what a resume keeps: `everything` where the run began under other defaults."""
+    values = schema.check(GROUPS, earlier.plain())
+    names = {*_INHERITED, *(_OF_THE_WEIGHTS if "weights" in given else ())}
+    if everything:
+        names |= schema.fixed(values, *GROUPS).keys() - {"weights", "epochs", "steps"}
+    return {name: values[name] for name in names} | given
+
+
+def resolve(
+    given: Values,
+    dataset: Dataset,
+    of_task: Values,
+    hardware: Hardware,
+    start: StartingPoint | None = None,
+    kept: Values | None = None,
+) -> Settings:
+    """`of_task` holds the task's defaults, and `kept` what `inherited` gives a resumed run."""
+    examples = len(dataset.train)
+    values = _with_weights(kept or given, start) if start else kept or given
+    values = _with_recipe(values, "finetune" if "weights" in given else of_task["defaults"])
+    values = CLASSIC | of_task | {"epochs": 90.0 if examples >= 100_000 else 30.0} | values
+    base = values.get("base_batch_size") or survey.batch_size(examples)
+    values = {"batch_size": batch_size.suited(values, base, hardware.replicas, examples)} | values
+    plan = Plan.of(values["epochs"], values.get("steps", 0), values["batch_size"], examples)
+    epochs = plan.epoch(plan.steps)
+    # A batch that the user gives beside no recipe has no usual size to be compared with.
+    has_grown = plan.batch_size >= 2 * base and (
+        "base_batch_size" in values or "batch_size" not in given
+    )
+    if has_grown and "warmup" not in (kept or given):
+        long_warmup = round(min(batch_size.WARMUP_EPOCHS / epochs, LONGEST_WARMUP), 4)
+        values["warmup"] = max(values["warmup"], long_warmup)
+    if plan.steps < FEWEST_STEPS_TO_GROW:  # Batch norm's statistics would not catch up.
+        values |= {k: (kept or given).get(k, CLASSIC[k]) for k in ("start_size", "shallow_until")}
+    if start and start.crops:
+        values = _with_crops(values, start, is_area_given="min_crop_area" in given)
+    strength = min(epochs / 100, 1) ** 0.25 if values["gentle_crops"] else 1
+    center_crop = (start and start.preprocessing.center_crop) or survey.CENTER_CROP
+    values = survey.defaults_for(dataset, values, strength, center_crop)
+    values = _with_rates(values, grown_from=base if has_grown else 0)
+    values = {"log_steps": min(max(plan.steps // 100, 1), 100), "task": dataset.task} | values
+    return _checked(Settings.of(_for_hardware(_in_stored_form(values), hardware)))
+
+
+def check_devices(settings: Settings, replicas: int, begun: bool) -> None:
+    """Refuses a batch that does not divide, and warns of one that starves batch norm."""
+    batch, passes = settings.sampling.batch_size, settings.devices.accumulation_steps
+    batch_size.check(batch, replicas, passes, settings.augmentation.mixes, begun)
+    model, together = settings.model, batch // passes
+    seen = together if model.sync_bn else together // replicas
+    if model.network.normalize and not model.freeze and seen < FEWEST_FOR_BATCH_NORM:
+        log.warning(
+            "Batch norm sees only %d images at a time, which costs accuracy. In a new run, raise "
+            "--batch_size%s.",
+            seen,
+            ", or pass --sync_bn --noxla" if seen < together else "",
+        )
+
+
+def _with_weights(values: Values, start: StartingPoint) -> Values:
+    own = start.preprocessing
+    values = {"model": networks.name_of(start.network) or start.network} | values
+    networks.check_deepening(start.network, _network(values))
+    if values.get("channels", own.channels) != own.channels:
+        raise InputError(f"channels is {values['channels']}, but the weights take {own.channels}.")
+    names = ["image_size", "channels", "interpolation"] + ["mean", "std"] * start.keeps_statistics
+    return {name: getattr(own, name) for name in names} | values
+
+
+def _with_recipe(values: Values, usual: str) -> Values:
+    name = values.get("defaults", usual)
+    recipe = {} if name == "classic" else recipes.shipped(name)
+    if values.get("optimizer") not in (None, recipe.get("optimizer")):
+        recipe = {k: v for k, v in recipe.items() if k not in recipes.TUNED_FOR_OPTIMIZER}
+    if "learning_rate" in values:  # A rate that is given is meant as it is.
+        recipe.pop("reference_batch", None)
+    return recipe | {"defaults": name} | values
+
+
+def _with_crops(values: Values, start: StartingPoint, is_area_given: bool) -> Values:
+    own = start.crops
+    padding = own["crop_padding"] * values["image_size"] // own["image_size"]
+    values = {"crop": own["crop"], "flip": own["flip"], "crop_padding": padding} | values
+    if not is_area_given and own["min_crop_area"] > values.get("min_crop_area", 0):
+        values["min_crop_area"] = own["min_crop_area"]  # It is gentler than the recipe's.
+    same = {"center_crop": start.preprocessing.center_crop} if values["crop"] == own["crop"] else {}
+    return same | values
+
+
+def _with_rates(values: Values, grown_from: int) -> Values:
+    """The rate follows the batch, from the one that it was meant for."""
+    usual_rate, usual_decay = _RATES[values["optimizer"]]
+    is_sgd, batch = values["optimizer"] == "sgd", values["batch_size"]
+    rate, reference = values.get("learning_rate"), values.get("reference_batch")
+    if not rate:
+        rate, reference = usual_rate, reference or (256 if is_sgd else grown_from)
+    if reference and reference != batch:
+        rate = rate * batch / reference if is_sgd else rate * (batch / reference) ** 0.5
+    scaled = {"reference_batch": batch} if "reference_batch" in values else {}
+    return {"weight_decay": usual_decay} | values | {"learning_rate": rate} | scaled
+
+
+def _in_stored_form(values: Values) -> Values:
+    """Paths and files mean the same from anywhere, and what has no effect is not recorded."""
+    values = values | {"model": recipes.load_model(values["model"]), "model_dir": model_dir(values)}
+    if "steps" in values:
+        del values["epochs"]
+    if "data" in values:
+        values["data"] = datasets.locate(values["data"])
+    if "weights" in values:
+        values["shallow_until"] = 0.0  # It would skip trained blocks.
+    return values
+
+
+def _for_hardware(values: Values, hardware: Hardware) -> Values:
+    each = values["batch_size"] // values["accumulation_steps"] // hardware.replicas
+    starves = _network(values).normalize and not values["freeze"] and each < FEWEST_FOR_BATCH_NORM
+    values = {"sync_bn": starves and hardware.replicas > 1 and not values.get("xla")} | values
+    return {
+        "precision": hardware.precision,
+        "xla": hardware.on_gpu and not values["sync_bn"],
+    } | values
+
+
+def _network(values: Values) -> Network:
+    model = recipes.load_model(values["model"])
+    return networks.NETWORKS[model] if isinstance(model, str) else model
+
+
+def _checked(settings: Settings) -> Settings:
+    model, size = settings.model, settings.preprocessing.image_size
+    if model.xla and model.sync_bn:
+        raise InputError("XLA cannot compile the all-reduce inside sync_bn. Pass --noxla.")
+    if model.freeze and not model.weights:
+        raise InputError("--freeze keeps trained weights as they are, so it needs --weights.")
+    if len(settings.schedule.resize_at) > 8:
+        raise InputError("resize_at takes at most 8 values, since each size is compiled anew.")
+    networks.check_size(model.network, size, settings.schedule.test_size or size)
+    return settings

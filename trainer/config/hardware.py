@@ -1,0 +1,31 @@
+"""What the devices of all workers have in common."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pipeline.errors import Failure
+
+
+class Hardware(NamedTuple):
+    """Some devices, and the best precision that all of them support."""
+
+    replicas: int = 1
+    on_gpu: bool = False
+    precision: str = "float32"
+
+    def __str__(self) -> str:
+        return f"{self.replicas} x {'GPU' if self.on_gpu else 'CPU'}"
+
+
+def together(workers: Sequence[Hardware]) -> Hardware:
+    """Cards of different ages train in the precision of the oldest."""
+    chief = workers[0]
+    for number, own in enumerate(workers):
+        if (own.replicas, own.on_gpu) != (chief.replicas, chief.on_gpu):
+            raise Failure(
+                f"Every worker needs the same number of devices, but the chief has {chief} and "
+                f"worker {number} has {own}. Check that node's cards with nvidia-smi."
+            )
+    precisions = {own.precision for own in workers}
+    precision = "float16" if "float16" in precisions else chief.precision
+    return Hardware(chief.replicas * len(workers), chief.on_gpu, precision)

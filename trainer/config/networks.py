@@ -1,0 +1,121 @@
+"""Every network as data: a stem, stages, a kind of block and of shortcut, and a head."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pipeline.errors import InputError
+from pipeline.runtime.schema import setting
+
+
+@dataclass(frozen=True)
+class Stem:
+    """The first convolution, followed by a ReLU."""
+
+    kernel: int = setting(7, "Side of the kernel.", at_least=1, at_most=32)
+    width: int = setting(64, "Output channels.", at_least=1, at_most=8192)
+    stride: int = setting(2, "Stride.", at_least=1, at_most=32)
+    padded: bool = setting(True, "Pad evenly by half the kernel.")
+    normalize: bool = setting(True, "Batch norm, if the network has it.")
+    max_pool: bool = setting(True, "End with a 3x3 max pool of stride 2.")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Blocks of one width, of which only the first changes the shape."""
+
+    blocks: int = setting(1, "Number of blocks.", at_least=1, at_most=1000)
+    width: int = setting(64, "Channels; with `concat`, the growth.", at_least=1, at_most=8192)
+    stride: int = setting(1, "Stride of the first block.", at_least=1, at_most=4)
+
+
+@dataclass(frozen=True)
+class Network:
+    """A whole network, short of its input shape and its number of outputs."""
+
+    stem: Stem | None = setting(Stem(), "The stem, or null for none.")
+    stages: tuple[Stage, ...] = setting((Stage(),), "The stages, in order.")
+    block: Literal["basic", "bottleneck"] = setting("basic", "Kind of block.")
+    kernel: int = setting(3, "Side of the blocks' kernels, which is odd.", at_least=1, at_most=15)
+    shortcut: Literal["project", "project_all", "pad", "none", "concat"] = setting(
+        "project", "How a block's input joins its output."
+    )
+    normalize: bool = setting(True, "Batch norm after each convolution, else a bias.")
+    relu_after_sum: bool = setting(True, "End each block with a ReLU.")
+    head: Literal["pool", "flatten"] = setting("pool", "What comes before the linear output.")
+
+    def __post_init__(self) -> None:
+        if self.kernel % 2 == 0:
+            raise InputError(f"model.kernel must be odd, not {self.kernel}.")
+
+
+def halving_stages(blocks: tuple[int, ...], width: int) -> tuple[Stage, ...]:
+    """Each stage after the first halves the map and doubles the channels."""
+    return tuple(Stage(n, width << i, 2 if i else 1) for i, n in enumerate(blocks))
+
+
+_RESIDUAL = {
+    18: Network(stages=halving_stages((2, 2, 2, 2), 64)),
+    34: Network(stages=halving_stages((3, 4, 6, 3), 64)),
+    50: Network(stages=halving_stages((3, 4, 6, 3), 64), block="bottleneck"),
+    101: Network(stages=halving_stages((3, 4, 23, 3), 64), block="bottleneck"),
+    152: Network(stages=halving_stages((3, 8, 36, 3), 64), block="bottleneck"),
+    **{
+        6 * n + 2: Network(
+            Stem(3, 16, 1, max_pool=False), halving_stages((n, n, n), 16), shortcut="pad"
+        )
+        for n in (3, 5, 7, 9, 18)
+    },
+}
+
+NETWORKS: dict[str, Network] = {
+    **{f"resnet{depth}": network for depth, network in _RESIDUAL.items()},
+    **{f"plain{depth}": replace(network, shortcut="none") for depth, network in _RESIDUAL.items()},
+    "resnet_mnist": Network(
+        Stem(3, 16, 1, padded=False, normalize=False, max_pool=False),
+        halving_stages((2, 2, 2), 16),
+        head="flatten",
+    ),
+    "resnet26_projected": Network(
+        Stem(max_pool=False), halving_stages((3, 3, 3, 3), 64), shortcut="project_all"
+    ),
+    "resnet_regressor": Network(
+        None,
+        (Stage(3, 8, 2), Stage(3, 16, 2)),
+        normalize=False,
+        relu_after_sum=False,
+        head="flatten",
+    ),
+    "densenet121": Network(
+        stages=(Stage(6, 32, 1), Stage(12, 32, 2), Stage(24, 32, 2), Stage(16, 32, 2)),
+        block="bottleneck",
+        shortcut="concat",
+    ),
+}
+
+
+def name_of(network: Network) -> str | None:
+    return next((name for name, known in NETWORKS.items() if known == network), None)
+
+
+def check_size(network: Network, own: int, wanted: int) -> None:
+    """Whether weights that were trained at the size `own` work at the size `wanted`."""
+    if network.head == "flatten" and wanted != own:
+        raise InputError(f"This model flattens its last map, so it only takes {own} px images.")
+    if network.stem and not network.stem.padded and wanted < network.stem.kernel:
+        raise InputError(
+            f"image_size must be at least {network.stem.kernel} for this model's stem."
+        )
+
+
+def check_deepening(trained: Network, wanted: Network) -> None:
+    """`wanted` must be `trained`, or the same with more blocks at the ends of its stages."""
+    pairs = zip(wanted.stages, trained.stages, strict=False)
+    cut = tuple(replace(new, blocks=min(new.blocks, old.blocks)) for new, old in pairs)
+    if len(wanted.stages) != len(cut) or replace(wanted, stages=cut) != trained:
+        name = name_of(trained) or "a custom one"
+        raise InputError(
+            f"--model must be the network of the weights ({name}), or the same with more blocks "
+            "in its stages. Pass --model=auto to take theirs."
+        )
+    if wanted != trained and wanted.shortcut in ("project_all", "concat"):
+        raise InputError(f"A block with a {wanted.shortcut} shortcut cannot start as the identity.")

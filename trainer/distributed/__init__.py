@@ -1,0 +1,1 @@
+"""Devices and workers: finding them, keeping in touch, and summing across them."""

@@ -1,0 +1,106 @@
+"""A trained model's answers for image files."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.images import crops, decode
+from pipeline.runtime import machine, streams, text
+from pipeline.runtime.schema import setting
+from pipeline.runtime.threads import in_threads
+from pipeline.sources.tree import Tree
+from pipeline.storage import staging
+from trainer.inference.settings import InferenceSettings, batch_size
+from trainer.weights.opening import open_weights
+from trainer.weights.trained import TrainedModel
+
+log = logging.getLogger(__name__)
+
+Prediction = dict[str, Any]  # `file`, and what `Task.prediction` gives.
+
+
+class File(NamedTuple):
+    """`name` is as the user knows it, and `path` where it lies on this machine."""
+
+    name: str
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(InferenceSettings):
+    """The model, and what to print for each file."""
+
+    top: int = setting(5, "Classes to print for each file.", at_least=1)
+    csv: bool = setting(False, "Print CSV, with a row for each file.")
+
+
+def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterator[Prediction]:
+    """For each readable file in or below `paths`, in order. `quiet` hides the progress bar."""
+    if not (found := [file for path in paths for file in _files(path, settings)]):
+        raise InputError("Found no image to classify.")
+    trained = open_weights(settings).for_pixels(255.0)
+    crops.check_channels(trained.preprocessing.channels, 3)
+    machine.import_tensorflow()
+    import tensorflow as tf
+
+    from trainer.inference import folding
+
+    on_gpu = bool(tf.config.list_physical_devices("GPU"))
+    size = batch_size(settings, trained.preprocessing.image_size, len(found), on_gpu)
+    forward = tf.function(folding.forward(trained, settings.flip_average), autograph=False)
+    images = filter(None, in_threads(lambda file: _read(file, trained), found, machine.cores()))
+    if not (batch := list(itertools.islice(images, size))):
+        raise InputError("None of the images can be read.")
+    with streams.counting(len(found), "images", hidden=quiet) as bar:
+        while batch:
+            padded = np.stack([pixels for _, pixels in batch + batch[:1] * (size - len(batch))])
+            for (name, _), outputs in zip(batch, forward(padded).numpy(), strict=False):
+                yield {"file": name, **trained.task.prediction(outputs, settings.top)}
+            bar.update(len(batch))
+            batch = list(itertools.islice(images, size))
+
+
+def _read(file: File, trained: TrainedModel) -> tuple[str, np.ndarray] | None:
+    """It is decoded in full, so that any client of an export can get the same pixels."""
+    try:
+        if os.path.getsize(file.path) > decode.MAX_BYTES:
+            raise decode.Unreadable("it is larger than 2 GiB")
+        with open(file.path, "rb") as opened:
+            pixels = np.asarray(decode.decode(opened.read()))
+    except (decode.Unreadable, OSError) as error:
+        _skip(file.name, getattr(error, "strerror", error))
+        return None
+    return file.name, crops.fit(pixels, trained.preprocessing, trained.preprocessing.image_size)
+
+
+def _files(path: str, settings: PredictSettings) -> Iterator[File]:
+    """A file, whatever its name, or the images below a folder."""
+    local = str(staging.on_disk(path, settings))
+    if not os.path.exists(local):
+        _skip(path, "it does not exist")
+    elif not os.path.isdir(local):
+        yield File(path, local)
+    else:
+        images = [name for name in Tree(local).walk("") if _is_image(os.path.join(local, name))]
+        if not images:
+            _skip(path, "it holds no images")
+        yield from (File(os.path.join(path, name), os.path.join(local, name)) for name in images)
+
+
+def _is_image(path: str) -> bool:
+    if decode.has_image_name(path):
+        return True
+    with suppress(OSError), open(path, "rb") as file:
+        return decode.is_image(file.read(16))
+    return False
+
+
+def _skip(name: str, reason: object) -> None:
+    log.warning("Skipping %s: %s.", text.printable(name), reason)

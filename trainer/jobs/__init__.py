@@ -1,0 +1,1 @@
+"""Running on a cluster: Kubernetes manifests, and the supervisor inside a pod."""

@@ -1,0 +1,1 @@
+"""The networks as Keras layers, and their kernels for CPUs."""

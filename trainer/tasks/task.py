@@ -1,0 +1,113 @@
+"""The Task protocol: all that depends on what a model predicts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+from PIL import Image
+
+from pipeline.index.dataset import Dataset, Split
+from pipeline.runtime.schema import Values
+from trainer.config.settings import LossSettings
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+
+    from pipeline.loading.render import Renderer
+
+    Metrics = dict[str, tf.Tensor]  # float32 [batch] each.
+
+Scores = dict[str, Any]  # `examples`, and each metric's mean, which is None without examples.
+Head = tuple[np.ndarray, np.ndarray]  # The last layer's kernel [features, outputs] and bias.
+
+
+class Mix(NamedTuple):
+    """For mixed images: the share [batch] of each that is its own, and the targets of the rest."""
+
+    own: tf.Tensor
+    partners: tf.Tensor
+
+    def blend(self, own: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+        share = self.own if len(own.shape) == 1 else self.own[:, None]
+        return share * own + (1 - share) * other
+
+
+class Aligned(NamedTuple):
+    """A split whose targets are in terms of `task`. `assumed` says that this rests on a guess."""
+
+    task: Task
+    split: Split
+    assumed: bool = False
+
+
+class Report(Protocol):
+    """Where a model goes wrong."""
+
+    def lines(self, most: int) -> Iterator[str]: ...
+
+    def tables(self) -> dict[str, list[Sequence[object]]]:
+        """By the names of their files. The first row is the header."""
+
+    def pictures(self) -> dict[str, Image.Image]: ...
+
+    def refuse_wrong_alignment(self) -> None:
+        """Raises InputError if the answers contradict what `Task.align` assumed."""
+
+
+class Task(Protocol):
+    """A frozen dataclass, whose fields a checkpoint stores. It imports TensorFlow lazily."""
+
+    name: ClassVar[str]  # As `--task` and `Dataset.task` have it.
+    metrics: ClassVar[tuple[str, ...]]  # `loss` comes first.
+    output_name: ClassVar[str]  # Of an export.
+    has_report: ClassVar[bool]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self: ...
+
+    @staticmethod
+    def defaults(given: Values, examples: int) -> Values:
+        """The usual `defaults` and `optimizer`. Refuses what is given but does not apply."""
+
+    @staticmethod
+    def summary(scores: Scores) -> str: ...
+
+    @staticmethod
+    def rank(scores: Scores) -> tuple[float, ...]:
+        """The best weights are those whose scores rank highest."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The outputs' names, if they have any."""
+
+    def __str__(self) -> str:
+        """Such as "10 classes"."""
+
+    def losses(
+        self, outputs: tf.Tensor, targets: tf.Tensor, mix: Mix | None, settings: LossSettings
+    ) -> tuple[tf.Tensor, Metrics]:
+        """What training minimises, [batch], and its `metrics`."""
+
+    def score(self, outputs: tf.Tensor, targets: tf.Tensor) -> Metrics:
+        """Validation's `metrics`, and whatever else `report` needs for each image."""
+
+    def report(self, renderer: Renderer, found: dict[str, np.ndarray]) -> Report | None:
+        """From what `score` found for each example of the renderer's split."""
+
+    def head_from(self, other: Task, head: Head, same_images: bool) -> Head | None:
+        """What still applies of the head that was trained for `other`, which is another task."""
+
+    def align(self, dataset: Dataset, split: Split, names: str) -> Aligned:
+        """Readies a split of a data set for this task to be scored. `names` is `--class_names`."""
+
+    def prediction(self, outputs: np.ndarray, top: int) -> dict[str, Any]:
+        """What `trainer.predict` says of one image's outputs."""
+
+    def output_layer(self) -> keras.Layer:
+        """The stock layer that ends an export, named `output_name`."""

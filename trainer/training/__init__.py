@@ -1,0 +1,1 @@
+"""Putting a run together, and its loop, step, optimizers and schedules."""

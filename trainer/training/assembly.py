@@ -1,0 +1,217 @@
+"""Puts a run together from its devices, folder, model, input and callbacks, and trains it."""
+
+import contextlib
+import functools
+import io
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import tensorflow as tf
+
+from pipeline.errors import Diverged, Stopped
+from pipeline.index.dataset import Dataset
+from pipeline.index.holdout import History
+from pipeline.loading.loader import Loader
+from pipeline.loading.settings import InputSettings
+from trainer.callbacks.callback import Callback
+from trainer.callbacks.logs import Logs
+from trainer.callbacks.metrics import Metrics
+from trainer.callbacks.profiler import Profiler
+from trainer.callbacks.progress import ProgressBar
+from trainer.callbacks.saving import Saving
+from trainer.callbacks.tensorboard import TensorBoard
+from trainer.callbacks.validation import Validation
+from trainer.callbacks.watchdog import Watchdog
+from trainer.config.plan import Plan
+from trainer.config.settings import Settings
+from trainer.distributed import collectives, devices
+from trainer.distributed.devices import Devices
+from trainer.distributed.team import Team
+from trainer.inference.evaluator import Evaluator
+from trainer.models.blocks import Model
+from trainer.models.builder import build_model
+from trainer.models.layers import normalize
+from trainer.runs import checkpoint
+from trainer.runs.division import Division
+from trainer.runs.folder import RunFolder
+from trainer.tasks.known import TASKS
+from trainer.tasks.task import Scores, Task
+from trainer.training import memory
+from trainer.training.feed import feed
+from trainer.training.loop import run_loop
+from trainer.training.run import Run
+from trainer.training.step import Step
+from trainer.weights import transfer
+from trainer.weights.trained import TrainedModel
+
+log = logging.getLogger(__name__)
+
+_LOST_PEER = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+
+
+def train(
+    settings: Settings,
+    division: Division,
+    folder: RunFolder,
+    team: Team,
+    trained: TrainedModel | None,
+) -> Scores | None:
+    """Trains to the end, from the newest checkpoint if there is one. The chief gets the result."""
+    with _explaining_errors(team, settings), contextlib.ExitStack() as stack:
+        replicas = devices.set_up(settings.devices, team.cluster)
+        log.info(_headline(settings, division.dataset, replicas))
+        run = assemble(settings, division.dataset, replicas, stack, trained)
+        _resume(run, folder, team)
+        _share_faults(run, team)
+        team.defer_signals()
+        if team.cluster.is_chief:
+            folder.begin(settings, division.record, run.progress)
+            team.note_hang = lambda: folder.note_hang(run.progress.step)
+        callbacks = [
+            stack.enter_context(contextlib.closing(x)) for x in _callbacks(run, folder, team)
+        ]
+        try:
+            run_loop(run, feed(run, replicas, team), callbacks)
+        except Diverged:
+            folder.note(diverged=True)
+            raise
+        team.gather(None)  # Every worker's skips have arrived before this does.
+    if not team.cluster.is_chief:
+        return None
+    folder.finish(result := run.result())
+    return result
+
+
+def assemble(
+    settings: Settings,
+    dataset: Dataset,
+    replicas: Devices,
+    stack: contextlib.ExitStack,
+    trained: TrainedModel | None = None,
+) -> Run:
+    """A run at step 0. `stack` takes charge of the loaders' threads."""
+    task, schedule, own = TASKS[dataset.task].of(dataset), settings.schedule, settings.preprocessing
+    plan = Plan.of(
+        schedule.epochs, schedule.steps, settings.sampling.batch_size, len(dataset.train)
+    )
+    share = replicas.share(plan.batch_size // settings.devices.accumulation_steps)
+    testing = InputSettings.for_scoring(
+        replace(own, image_size=schedule.test_size or own.image_size)
+    )
+    loaders = {
+        name: stack.enter_context(Loader(dataset.splits[name], how, share, dataset.skipped[name]))
+        for name, how in {"train": settings.input, "validation": testing}.items()
+    }
+    with replicas.strategy.scope():
+        model = _model(settings, task, replicas)
+        if not replicas.on_gpu and not settings.model.freeze:
+            memory.check_host(model, settings, replicas.replicas, replicas.cluster.size)
+        averaged = _model(settings, task, replicas) if settings.optimizer.ema_decay else None
+        step = Step(model, task, settings, replicas.strategy, averaged)
+    if trained:
+        transfer.start_from(model, trained, task, trained.has_seen(dataset.train))
+    scored = averaged or model
+    evaluator = Evaluator(
+        lambda images: scored(normalize(images, own), training=False),
+        task,
+        loaders["validation"],
+        replicas,
+        settings.model.xla,
+        [weight.value for weight in scored.non_trainable_weights],
+    )
+    history = (trained.history if trained else History()).after(dataset)
+    return Run(settings, plan, step, evaluator, loaders, history)
+
+
+def _callbacks(run: Run, folder: RunFolder, team: Team) -> Iterator[Callback]:
+    """In the order in which they are called. Only the chief writes."""
+    yield Watchdog(team)
+    if not team.cluster.is_chief:
+        yield Validation(run.evaluator, team)
+        return
+    if run.settings.logging.profile:
+        yield Profiler(folder.path / "tensorboard")
+    yield Logs(folder)
+    yield ProgressBar(run.plan, run.progress.step)
+    yield Metrics(run.step.read_metrics)
+    yield TensorBoard(folder, run.progress.step, run.step.model, run.loaders["train"])
+    yield Validation(run.evaluator, team)
+    yield Saving(folder.checkpoints, team)
+
+
+def _model(settings: Settings, task: Task, replicas: Devices) -> Model:
+    own = settings.model
+    model = build_model(
+        own.network,
+        settings.preprocessing.image_size,
+        settings.preprocessing.channels,
+        task.outputs,
+        seed=settings.sampling.seed,
+        precision=own.precision,
+        synchronize=collectives.differentiable_mean
+        if own.sync_bn and replicas.replicas > 1
+        else None,
+        zero_init_residual=own.zero_init_residual,
+    )
+    for block in model.branches:
+        if block.skippable and settings.schedule.shallow_until:
+            block.zero_branch()  # Or its joining would change the outputs.
+    return model
+
+
+def _resume(run: Run, folder: RunFolder, team: Team) -> None:
+    """The chief sends its checkpoint, so the others need not share its disk."""
+    saved, packed = folder.checkpoints.latest() if team.cluster.is_chief else None, io.BytesIO()
+    if saved and team.links:
+        checkpoint.dump(packed, saved)
+    _, received = team.broadcast(None, packed.getvalue())
+    if saved := saved or (checkpoint.load(io.BytesIO(received)) if received else None):
+        run.restore(saved)
+        log.info("Resuming from step %s.", f"{run.progress.step:,}")
+
+
+def _share_faults(run: Run, team: Team) -> None:
+    """The chief learns of every unreadable image, to name it, and of a failing disk, to save."""
+    run.loaders["validation"].renderer.on_scoring_failure = team.stop_for
+    team.on_skip = lambda split, name: run.loaders[split].renderer.skipped.setdefault(name)
+    for split, loader in run.loaders.items():
+        loader.renderer.on_skip = functools.partial(team.report_skip, split)
+
+
+@contextlib.contextmanager
+def _explaining_errors(team: Team, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError:
+        replicas = team.cluster.size * devices.hardware(settings.devices).replicas
+        raise memory.too_large(settings, replicas) from None
+    except _LOST_PEER as error:
+        if not team.links:
+            raise
+        time.sleep(2)  # If the peer said why it left, that ends this process first.
+        raise Stopped(
+            f"Lost a worker ({error.message.splitlines()[-1][:200]}). {team.positions()}"
+        ) from None
+    finally:
+        team.at("closing", math.inf)  # Uploads have time-outs of their own.
+
+
+def _headline(settings: Settings, dataset: Dataset, replicas: Devices) -> str:
+    own = settings.model
+    return (
+        f"Training {own.model if isinstance(own.model, str) else 'a custom network'} on "
+        f"{replicas.description}, {own.precision}, XLA {'on' if own.xla else 'off'}; "
+        f"data {settings.data.data or 'arrays'} ({len(dataset.train):,} + "
+        f"{len(dataset.validation):,} images, {TASKS[dataset.task].of(dataset)}, "
+        f"{settings.preprocessing.image_size} px); global batch {settings.sampling.batch_size:,}"
+        f"{', batch norm synchronised' if own.sync_bn else ''}; "
+        f"{settings.optimizer.optimizer} at a peak rate of {settings.schedule.learning_rate:.3g}."
+    )

@@ -1,0 +1,46 @@
+"""The training loop: next batch, step, callbacks."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from trainer.callbacks.callback import Callback, Measured, Reply, Stop, Timing, Validated
+from trainer.training import schedule
+from trainer.training.feed import StepInput
+from trainer.training.run import Run
+
+
+def run_loop(run: Run, inputs: Iterator[StepInput], callbacks: Sequence[Callback]) -> None:
+    """Trains to the end, unless a callback replies with a `Stop`."""
+    for callback in callbacks:
+        _act_on(callback.on_start(run.view()), run, callbacks)
+    origin = time.perf_counter() - run.progress.train_seconds
+    for step in range(run.progress.step, run.plan.steps):
+        began = time.perf_counter()
+        phase, batches = next(inputs)
+        fed = time.perf_counter()
+        rate = schedule.learning_rate(run.settings.schedule, step, run.plan.steps)
+        run.step(iter(batches), rate, phase.shallow)
+        now, (steps, seconds, waiting) = time.perf_counter(), run.timing
+        run.timing = Timing(steps + 1, seconds + now - began, waiting + fed - began)
+        run.progress = replace(
+            run.progress, step=step + 1, learning_rate=rate, train_seconds=now - origin
+        )
+        view = run.view()
+        for callback in callbacks:
+            if reply := callback.on_step(view):
+                _act_on(reply, run, callbacks)
+                view = run.view()
+
+
+def _act_on(reply: Reply | None, run: Run, callbacks: Sequence[Callback]) -> None:
+    match reply:
+        case Stop(failure):
+            raise failure
+        case Measured():
+            for callback in callbacks:
+                callback.on_measured(run.view(), reply)
+        case Validated():
+            run.note_validation(reply)
+            for callback in callbacks if reply.counts else ():
+                callback.on_validated(run.view(), reply)

@@ -1,0 +1,54 @@
+"""The learning rate, the image size and the depth along a run."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from trainer.config.networks import Network
+from trainer.config.settings import ScheduleSettings
+
+SIZE_STEP, SMALLEST_SIZE = 16, 32
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The steps up to number `stop`, which share one compiled program."""
+
+    stop: int
+    size: int
+    shallow: bool
+
+
+def phases(
+    settings: ScheduleSettings, network: Network, image_size: int, steps: int
+) -> list[Phase]:
+    """The last step always has the full size and depth."""
+    *resizes, deepens = (
+        int(share * steps) for share in (*settings.resize_at, settings.shallow_until)
+    )
+    start = settings.start_size if network.head == "pool" else 1
+    found: list[Phase] = []
+    for first, stop in itertools.pairwise(sorted({0, *resizes, deepens, steps})):
+        lacking = (1 - start) * sum(first < step for step in resizes) / len(resizes)
+        size = max(round(image_size * (1 - lacking) / SIZE_STEP) * SIZE_STEP, SMALLEST_SIZE)
+        size = min(size, image_size) if lacking else image_size
+        if found and (found[-1].size, found[-1].shallow) == (size, first < deepens):
+            found.pop()
+        found.append(Phase(stop, size, first < deepens))
+    return found
+
+
+def learning_rate(settings: ScheduleSettings, done: int, steps: int) -> float:
+    """The rate for the step that follows `done` of `steps`."""
+    warmup = int(settings.warmup * steps)
+    if done < warmup:
+        return settings.learning_rate * (done + 1) / warmup
+    progress = (done - warmup) / (steps - warmup)
+    drops = sum(done >= round(share * steps) > 0 for share in settings.decay_at)
+    factors = {
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "linear": 1 - progress,
+        "step": settings.decay_factor**drops,
+        "constant": 1.0,
+    }
+    return settings.learning_rate * factors[settings.schedule]

@@ -1,0 +1,128 @@
+"""What comes before training: the workers meet, read their data, and agree on which run this is."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+from pipeline.errors import InputError
+from pipeline.runtime import machine, schema
+from pipeline.runtime.schema import Values
+from pipeline.sources import datasets
+from trainer.config import defaults, hardware
+from trainer.config.hardware import Hardware
+from trainer.distributed import cluster
+from trainer.distributed.cluster import Cluster
+from trainer.distributed.team import PATIENCE, Link, Team
+from trainer.runs import checkpoint
+from trainer.runs.bucket_folder import open_folder
+from trainer.runs.folder import Record, RunFolder
+from trainer.tasks.known import summary
+from trainer.tasks.task import Scores
+from trainer.training.request import Request
+
+log = logging.getLogger(__name__)
+
+_LOCAL_SETTINGS = ("data", "cache_dir", "model_dir", "strategy", "join_timeout")
+
+
+def start(request: Request) -> Scores:
+    """Runs the request to its end on this worker, and returns the result."""
+    data, timeout = request.data, request.devices.hang_timeout
+    workers, folder = cluster.discover(), open_folder(defaults.model_dir(request.given), data)
+    # Data that is missing is a mistake only in a new run, which of several workers the chief knows.
+    if request.arrays is None and not (data.data and (workers.size > 1 or folder.record())):
+        datasets.require(data)
+    if result := folder.result():
+        with _telling_callers(workers, result):
+            request.refuse_changes(folder.earlier())
+        return _already_finished(folder, result)
+    links = (
+        cluster.meet(workers, request.devices.join_timeout or timeout) if workers.size > 1 else {}
+    )
+    with Team(workers, links, timeout) as team, contextlib.ExitStack() as stack:
+        if workers.is_chief:
+            stack.enter_context(folder.claim())
+            if result := folder.result():  # Its upload has only now ended, or another process has.
+                request.refuse_changes(folder.earlier())
+                return _already_finished(folder, team.finish(result))
+        earlier, _ = team.broadcast(folder.earlier() if workers.is_chief else None)
+        if team.over:  # The chief answered with the result, from a disk that this worker lacks.
+            return _already_finished(folder, earlier)
+        result = _agree_and_train(request, earlier, folder, team)
+        team.at("uploading", math.inf)
+        stack.close()
+        result = team.finish(result)
+    log.info("Finished: %s. The run is in %s.", summary(result), folder.url)
+    return result
+
+
+def _agree_and_train(
+    request: Request, earlier: Record, folder: RunFolder, team: Team
+) -> Scores | None:
+    request.await_data(earlier)
+    division, trained = request.open_data(earlier)
+    machine.import_tensorflow()
+    from trainer.distributed import devices
+    from trainer.training import assembly
+
+    common = _common_hardware(team, devices.hardware(request.devices))
+    settings = request.settings(division.dataset, common, earlier, trained)
+    defaults.check_devices(settings, common.replicas, begun=bool(earlier))
+    start_sum = checkpoint.weights_sha256(trained.arrays, "") if trained and team.links else None
+    _agree(team, settings.plain() | division.record["data"] | {"weights": start_sum})
+    team.at("starting TensorFlow", PATIENCE)
+    return assembly.train(settings, division, folder, team, trained)
+
+
+def _common_hardware(team: Team, own: Hardware) -> Hardware:
+    """Waits, for as long as they stay alive, until all workers have their data."""
+    workers = [Hardware(*values) for values in team.gather(own)]
+    return Hardware(*team.broadcast(hardware.together(workers))[0])
+
+
+def _agree(team: Team, own: Values) -> None:
+    """Refuses workers whose settings, data or starting weights differ from the chief's."""
+    first, *others = team.gather({k: v for k, v in own.items() if k not in _LOCAL_SETTINGS})
+    for worker, theirs in enumerate(others, 1):
+        if changes := schema.differences(first, theirs, "is {} on the chief, but {}"):
+            raise InputError(f"The workers disagree: {'; '.join(changes)} on worker {worker}.")
+    team.broadcast(None)
+
+
+def _already_finished(folder: RunFolder, result: Scores) -> Scores:
+    log.info("The run in %s has already finished: %s.", folder.url, summary(result))
+    return result
+
+
+@contextlib.contextmanager
+def _telling_callers(workers: Cluster, result: Scores) -> Iterator[None]:
+    """For a moment, the chief gives the result to workers that cannot see its folder."""
+    if workers.size == 1 or not workers.is_chief:
+        yield
+        return
+    with cluster.listening(workers) as server:
+        told: list[object] = []  # Kept, so that their connections stay open.
+        checked = threading.Event()
+
+        def answer() -> None:
+            last_call = time.monotonic()
+            for called in cluster.callers(server, workers):
+                for link in called.values():
+                    cluster.release(link)
+                    Link(link).send("result", result)
+                    told.append(link)
+                    last_call = time.monotonic()
+                is_quiet = checked.is_set() and time.monotonic() - last_call > 2
+                if is_quiet or len(told) == workers.size - 1:
+                    return
+
+        thread = threading.Thread(target=answer, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            checked.set()
+            thread.join()

@@ -1,0 +1,1 @@
+"""Opening `--weights`, and putting them into a model."""
