@@ -126,6 +126,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
     word, known = str(word).replace("-", "_"), list(known)
     close = difflib.get_close_matches(word, known, n=3)
     close += [name for name in known if len(word) > 2 and word in name and name not in close]
+    close += [name for name in known if word == "".join(part[:1] for part in name.split("_"))]
     if not close and len(known) <= 16:
         return f"Choose from: {', '.join(known)}."
     first, *others = close[:3] or difflib.get_close_matches(word, known, n=3, cutoff=0)

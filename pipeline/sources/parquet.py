@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -18,6 +18,9 @@ from pipeline.sources import cached, labels, records, tfrecords
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
 from pipeline.storage import files, retry
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
 
 parquet = lazy.Module("pyarrow.parquet")
 
@@ -52,7 +55,7 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     return cached.indexed(inner, settings, build)
 
 
-def _open(path: str) -> Any:
+def _open(path: str) -> "ParquetFile":
     try:
         return parquet.ParquetFile(path, buffer_size=2**20)
     except (ValueError, OSError) as error:
@@ -60,7 +63,9 @@ def _open(path: str) -> Any:
         raise InputError(f"{path} is damaged, or is not Parquet: {error}") from None
 
 
-def _columns(table: Any, path: str, settings: DataSettings) -> tuple[str, list[str], list[str]]:
+def _columns(
+    table: "ParquetFile", path: str, settings: DataSettings
+) -> tuple[str, list[str], list[str]]:
     """The image's column, the targets' columns, and the class names that the file declares."""
     schema = table.schema_arrow
     image = next((name for name in _IMAGE_COLUMNS if name in schema.names), None)
@@ -106,7 +111,7 @@ def _copy(path: str, shard: Path, classes: list[str], settings: DataSettings) ->
             records.write(file, record)
 
 
-def _rows(table: Any, path: str, columns: list[str]) -> Iterator[dict[str, Any]]:
+def _rows(table: "ParquetFile", path: str, columns: list[str]) -> Iterator[dict[str, Any]]:
     try:
         for batch in table.iter_batches(64, columns=columns, use_threads=False):
             yield from batch.to_pylist()

@@ -34,7 +34,7 @@ def test_help_lists_every_setting_without_loading_tensorflow():
     ("flags", "message"),
     [
         (["--batch-size=4"], "Did you mean batch_size?"),
-        (["--lr=1"], "Did you mean"),
+        (["--lr=1"], "Did you mean learning_rate?"),
         (["--rate=1"], "learning_rate"),
         (["--epochs=-1"], "epochs must be above 0"),
         (["--epochs"], "--epochs"),

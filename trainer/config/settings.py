@@ -144,7 +144,7 @@ class ScheduleSettings:
         0, "The run's whole length in steps, instead of epochs.", at_least=1, at_most=10**10
     )
     learning_rate: float = derived(
-        "The peak rate. By default by the optimizer: see docs/training.md.", above=0
+        "The peak rate. By default the recipe's or the optimizer's: see docs/training.md.", above=0
     )
     schedule: Literal["cosine", "linear", "step", "constant"] = derived(
         "How the rate falls after the warm-up. The classic default is cosine."

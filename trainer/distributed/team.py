@@ -35,14 +35,14 @@ class Link:
         self.inbox: queue.SimpleQueue[tuple[Any, bytes]] = queue.SimpleQueue()
         self.silence, self.where = 0.0, "starting"
 
-    def send(self, kind: str, value: Any = None, data: bytes = b"") -> None:
+    def send(self, kind: str, value: object = None, data: bytes = b"") -> None:
         """A broken connection is left for the reader to report."""
         text = json.dumps([kind, value]).encode()
         with self.lock, contextlib.suppress(OSError):
             self.connection.sendall(_HEADER.pack(len(text), len(data)) + text)
             self.connection.sendall(data)
 
-    def send_if_free(self, kind: str, value: Any, wait: float = 0) -> None:
+    def send_if_free(self, kind: str, value: object, wait: float = 0) -> None:
         if self.lock.acquire(timeout=wait):
             self.send(kind, value)
             self.lock.release()
@@ -117,14 +117,14 @@ class Team:
         self._phase, self._age = phase, 0.0
         self._limit = self.timeout if patience == 1 else max(patience * self.timeout, 120)
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         """The chief gets every worker's value. The others get their own, without waiting."""
         if self.cluster.is_chief:
             return [value, *(link.inbox.get()[0] for link in self.links.values())]
         self.links[0].send("value", value)
         return [value]
 
-    def broadcast(self, value: Any, data: bytes = b"") -> tuple[Any, bytes]:
+    def broadcast(self, value: object, data: bytes = b"") -> tuple[Any, bytes]:
         """Every worker gets the chief's arguments."""
         if not self.cluster.is_chief:
             return self.links[0].inbox.get()

@@ -1,9 +1,9 @@
 """One picture for each of the study's four experiments."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from trainer.study import table
@@ -73,7 +73,7 @@ def speed(figure: Figure, outcomes: Outcomes) -> None:
     """Training loss for each depth, with a line for each seed."""
     groups = table.by_depth(outcomes)
     depths = sorted({depth for _, depth in groups})
-    panels: dict[int, Any] = dict(
+    panels: dict[int, Axes] = dict(
         zip(depths, figure.subplots(1, len(depths), sharey=True), strict=True)
     )
     for (kind, depth), runs in groups.items():

@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.runtime import command, schema
+from pipeline.runtime import command, lazy, schema
 from trainer.config.settings import GROUPS, Config
-from trainer.tasks.task import Scores
-from trainer.training import startup
-from trainer.training.request import Request
+
+# Importing `trainer` stays quick, for `--help` and for the supervisor.
+startup, request = lazy.Module("trainer.training.startup"), lazy.Module("trainer.training.request")
 
 
 def train(
     config: Config,
     data: Sequence[Any] | Mapping[str, Any] | None = None,
     validation_data: Sequence[Any] | None = None,
-) -> Scores:
+) -> dict[str, Any]:
     """Trains, or resumes the run in `config.model_dir`, and returns what `result.json` holds.
 
     In place of `config.data`, `data` may be `(x, y)`, `((x, y), (x_val, y_val))` as
@@ -25,7 +25,7 @@ def train(
     command.show_messages()
     arrays = _named_arrays(data, validation_data)
     given = schema.plain(config) | ({} if arrays is None else {"data": None})
-    return startup.start(Request(schema.check(GROUPS, given), arrays))
+    return startup.start(request.Request(schema.check(GROUPS, given), arrays))
 
 
 def _named_arrays(data: Any, validation: Any) -> dict[str, Any] | None:

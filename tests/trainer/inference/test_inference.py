@@ -211,18 +211,18 @@ def test_folding_changes_no_output(network):
     assert served == pytest.approx(expected * [2, 3] + [10, 20], abs=1e-3)
 
 
-@pytest.mark.parametrize("way", [folding.Folding, folding.StockFolding])
-def test_a_layer_that_folding_does_not_know_keeps_its_weights(way):
+def test_a_layer_that_folding_does_not_know_keeps_its_weights():
     conv, extra = Conv(4, 3, initializer="he_normal", name="conv"), keras.layers.PReLU()
     model = Model([Chain([conv, extra], "block")], name="model")
     x = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32)
     without = model(x).numpy()
     extra.set_weights([np.full(extra.alpha.shape, -3.0)])
     untouched = replace(support.resolved().preprocessing, mean=(0.0,), std=(1.0,))
-    found = way().run(model, tf.constant(x), untouched).numpy()
-    assert (
-        found == pytest.approx(model(x).numpy(), abs=1e-5) and np.abs(found - without).max() > 0.01
-    )
+    expected, symbolic = model(x).numpy(), keras.Input((8, 8, 3))
+    stock = keras.Model(symbolic, folding.StockFolding().run(model, symbolic, untouched))
+    for found in (stock(x), folding.Folding().run(model, tf.constant(x), untouched)):
+        assert found.numpy() == pytest.approx(expected, abs=1e-5)
+    assert np.abs(expected - without).max() > 0.01
 
 
 def test_images_and_reports_may_be_in_a_bucket(trained_run, photos, bucket):
