@@ -3,7 +3,7 @@
     sudo .venv/bin/python -m tests.real_kubelet
 
 It needs `make control-plane`, conda-forge's kubernetes-node in the same folder, and Debian's
-containerd, runc and buildah. It is not part of `make test`. Everything runs in private mount, PID
+containerd, runc and buildah. It is part of `make test-slow`. Everything runs in private mount, PID
 and network namespaces. The image holds this Python, not the Dockerfile's base; the pods use the
 node's network, and are placed without a scheduler.
 """

@@ -3,7 +3,7 @@
   python -m trainer.launch --image=IMAGE --workers=4 --gpus=8 -- \\
       --config=imagenet --data=gs://bucket/imagenet --model_dir=gs://bucket/run | kubectl apply -f -
 
-See docs/kubernetes.md.
+See docs/how-to/cluster.md.
 """
 
 import yaml
