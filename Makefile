@@ -9,10 +9,11 @@ train: install
 	$(BIN)/python -m trainer.main --strategy=mirrored $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m 'not slow' $(ARGS)
 
-# The second needs root, and the programs that its docstring lists.
+# The last needs root, and the programs that its docstring lists.
 test-slow: install
+	$(BIN)/python -m pytest --numprocesses=2 -m slow
 	$(BIN)/python -m benchmarks.soak 50 0
 	$(BIN)/python -m tests.real_kubelet
 

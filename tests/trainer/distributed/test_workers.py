@@ -27,6 +27,7 @@ def saved_step(folder="node0/run/checkpoints"):
     return checkpoint.Checkpoints(Path(folder)).latest().metadata["progress"]["step"]
 
 
+@pytest.mark.slow
 def test_stops_and_kills_end_with_the_unbroken_runs_weights(tmp_path):
     support.write_folders(tmp_path, support.examples(80))
     for path in sorted(tmp_path.glob("*/*"))[5::200]:  # Only decoding shows that these are broken.
@@ -105,6 +106,7 @@ def test_a_hang_ends_all_and_says_where_they_stood(photos, fault):
     assert "for 4 s" in line and re.search(r"Worker 0(, 1)?: after step \d+", line)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_gets_the_whole_time_out(photos):
     processes = workers.start(photos, steps=10**5)
     workers.advance(processes, 5)
@@ -116,6 +118,7 @@ def test_a_frozen_worker_gets_the_whole_time_out(photos):
     assert all("Stopped and saved" in line for line in workers.finish(processes, 75, 30))
 
 
+@pytest.mark.slow
 def test_a_worker_that_loses_its_disk_has_the_chief_save(photos):
     copy = Path(shutil.copytree(photos, "copy")).absolute()
     settings = {"steps": 600, "hang_timeout": 6, "join_timeout": 120, "accumulation_steps": 2}
@@ -129,6 +132,17 @@ def test_a_worker_that_loses_its_disk_has_the_chief_save(photos):
     Path("away").rename(copy)
     workers.finish(workers.start(photos, extra={1: [f"--data={copy}"]}, **settings), 0)
     assert workers.result() == workers.result("unbroken")
+
+
+def test_a_worker_that_cannot_validate_has_the_chief_save(photos):
+    copy = Path(shutil.copytree(photos, "copy")).absolute()
+    settings = {"steps": 10**5, "eval_freq": 10, "hang_timeout": 4, "join_timeout": 120}
+    processes = workers.start(photos, extra={1: [f"--data={copy}"]}, **settings)
+    workers.advance(processes, 5)
+    (copy / "val").rename("away")
+    assert all(f"saved at step {saved_step():,}." in x for x in workers.finish(processes, 75, 60))
+    scored = support.lines("node0/run/validation.jsonl")
+    assert all(line["examples"] == 21 and line["step"] < saved_step() for line in scored)
 
 
 def test_silent_connections_do_not_keep_workers_out():

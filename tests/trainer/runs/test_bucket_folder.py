@@ -22,6 +22,7 @@ def download():
     return Path("copy")
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_kill_a_stop_and_a_failing_bucket(photos, bucket, monkeypatch):
     settings = {"steps": 1000, "checkpoint_steps": 100, "eval_freq": 40, "log_steps": 10}
     flags, remote = support.tiny_flags(photos, model_dir=URL, **settings), store.open_store(URL)
