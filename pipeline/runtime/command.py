@@ -1,6 +1,7 @@
 """What every command shares: its flags and help, its signals, and its exit status."""
 
 import contextlib
+import io
 import logging
 import os
 import signal
@@ -25,6 +26,8 @@ def run(
 ) -> NoReturn:
     """Calls `main` with the flags that were given, and exits with the status of its outcome."""
     streams.survive_closed_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a class name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     show_messages()
     catch_stop_signals(_stop_at_once)
     try:

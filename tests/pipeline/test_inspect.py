@@ -27,6 +27,13 @@ def test_the_report_as_json_and_as_text(photos):
     assert "train: 60 images, width 96 to 135" in text and "\\x1b[2Jempty.png" in text
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped(photos):
+    shutil.copytree(photos / "val", "d")
+    Path("d/Bag").rename("d/Zoë")
+    done = support.command("pipeline.inspect", "--data=d", env={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "Zo\\xeb" in done.stdout
+
+
 def test_the_sheet_and_the_throughput(photos):
     flags = ["--sheet=s.png", "--image_size=30", "--mixup=1", "--throughput", "--seconds=0.2"]
     done = support.command("pipeline.inspect", f"--data={photos}", "--json", *flags)
