@@ -5,6 +5,8 @@ from typing import Literal
 
 from pipeline.runtime.schema import derived, setting
 
+RESIZING_CROPS = ("resized", "stretched")  # They cut out a random box, and resize it.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
@@ -78,7 +80,3 @@ class Augmentation:
     @property
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
-
-    @property
-    def resizes_crops(self) -> bool:
-        return self.crop in ("resized", "stretched")

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.errors import Failure
 from pipeline.images import augment, crops, decode, jpeg
+from pipeline.images.settings import RESIZING_CROPS
 from pipeline.index.dataset import ArraySplit, FileSplit, Split, refuse_if_many
 from pipeline.loading.settings import InputSettings
 from pipeline.runtime import machine, randomness
@@ -49,7 +50,7 @@ class Renderer:
         settings, seed = self.augmentation, self.seed
         draws = randomness.uniform(seed, Purpose.CROP, samples, crops.DRAWS)
         flips = randomness.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5 * settings.flip
-        resized = settings.resizes_crops
+        resized = settings.crop in RESIZING_CROPS
         plans = [*map(Crop, draws.tolist(), flips.tolist())] if resized else [None] * len(out)
         for slot in self._render(examples, out, plans):
             one = slice(slot, slot + 1)

@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.images import crops, decode
+from pipeline.images.settings import RESIZING_CROPS
 from pipeline.index.dataset import ArraySplit, Dataset, Split
 from pipeline.runtime import randomness
 from pipeline.runtime.schema import Values
@@ -46,7 +47,7 @@ def defaults_for(
     for name in given.keys() & {"mean", "std"}:
         if len(given[name]) not in (1, channels):
             raise InputError(f"{name} needs one value, or one for each of {channels} channels.")
-    side = short if crop in ("resized", "stretched") else long
+    side = short if crop in RESIZING_CROPS else long
     size = given.get("image_size") or min(int(side), LARGEST_DEFAULT_SIZE)
     thinned = (image[:: 1 + len(image) // 64, :: 1 + len(image) // 64] for image in images)
     planes = (crops.with_channels(image, channels).reshape(-1, channels) for image in thinned)

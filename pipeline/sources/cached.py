@@ -90,9 +90,8 @@ def converted(
 
     It is called once for each `part` that is asked for, and all parts share the folder.
     """
-    home = place(
-        settings, "converted", CONVERSION_FORMAT, tree.root, sources, settings.target_columns
-    )
+    columns = settings.target_columns or None  # Another key would convert all data anew.
+    home = place(settings, "converted", CONVERSION_FORMAT, tree.root, sources, columns)
     stamps = [stamp(tree.watch(name)) for name in sources]
     folder = home / digest(stamps)
     whole = folder / f".whole{part}"

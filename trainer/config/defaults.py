@@ -208,8 +208,7 @@ def _for_hardware(values: Values, hardware: Hardware) -> Values:
 
 
 def _network(values: Values) -> Network:
-    model = recipes.load_model(values["model"])
-    return networks.NETWORKS[model] if isinstance(model, str) else model
+    return networks.find(recipes.load_model(values["model"]))
 
 
 def _checked(settings: Settings) -> Settings:

@@ -93,6 +93,11 @@ NETWORKS: dict[str, Network] = {
 }
 
 
+def find(model: str | Network) -> Network:
+    """The description behind a setting that may be a name."""
+    return NETWORKS[model] if isinstance(model, str) else model
+
+
 def name_of(network: Network) -> str | None:
     return next((name for name, known in NETWORKS.items() if known == network), None)
 

@@ -8,7 +8,8 @@ from pipeline.loading.settings import InputSettings, Sampling
 from pipeline.runtime import schema
 from pipeline.runtime.schema import Values, derived, optional, setting
 from pipeline.sources.settings import DataSettings
-from trainer.config.networks import NETWORKS, Network
+from trainer.config import networks
+from trainer.config.networks import Network
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,7 @@ class ModelSettings:
 
     @property
     def network(self) -> Network:
-        return NETWORKS[self.model] if isinstance(self.model, str) else self.model
+        return networks.find(self.model)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,8 +42,10 @@ class BucketFolder(RunFolder):
             contextlib.ExitStack() as stack,
         ):
             self._await_owner()
-            is_unsent = (self.path / _UNSENT).exists()
-            self._insist(self._beat) if is_unsent else self._beat()
+            if is_unsent := (self.path / _UNSENT).exists():
+                self._insist(self._beat)
+            else:
+                self._beat()
             stack.callback(self._release)
             stack.enter_context(self._repeating(self._keep_owning, BEAT_SECONDS))
             if not (is_unsent and self._take_up_unsent()):
