@@ -39,7 +39,7 @@ def exact() -> Iterator[None]:
 
     with (
         mock.patch("pipeline.images.jpeg.plain_shape", lambda data: None),
-        mock.patch("pipeline.images.decode.decode", lambda data, min_side=None: full(data)),
+        mock.patch("pipeline.images.decode.decode", lambda data, *_, **__: full(data)),
         mock.patch("pipeline.images.crops.resize_into", resize_into),
     ):
         yield

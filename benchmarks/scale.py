@@ -76,6 +76,22 @@ def _write_tiny(work: Path) -> None:
         first = support.write(work / "folders" / f"n{number:08}" / "0.JPEG", images[number])
         for name, _, _ in rows[1:PER_SHARD]:
             os.link(first, first.with_name(f"{name}.JPEG"))
+    _write_table(work / "folders and a table", work / "folders")
+
+
+def _write_table(root: Path, source: Path) -> None:
+    """Folders that are only parts, and a table with another machine's paths, labels and groups."""
+    root.mkdir()
+    with (root / "labels.csv").open("w") as table:
+        table.write("path,patient_id,label,width\n")
+        for part in range(SHARDS):
+            (folder := root / f"part_{part}").mkdir()
+            for number in range(PER_SHARD):
+                path = folder / f"IMG_{part * PER_SHARD + number:08}.jpg"
+                os.link(source / f"n{part:08}" / "0.JPEG", path)
+                table.write(
+                    f"/mnt/scans/{path.name},P{part}-{number // 8},kind{number % 1000},16\n"
+                )
 
 
 def main(photos: str, work: Path) -> None:
@@ -128,6 +144,7 @@ def main(photos: str, work: Path) -> None:
         "WebDataset",
         "official tar",
         "folders",
+        "folders and a table",
         "TFRecords x 10",
     ]
     harness.print_table(header, map(measure, names))

@@ -5,6 +5,7 @@ python -m pipeline.inspect --data=my_photos --sheet=samples.png --randaugment=7
 python -m pipeline.inspect --data=my_photos --throughput --json
 """
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -16,11 +17,17 @@ from pipeline.runtime.text import printable
 
 GROUPS = (inspection.InspectSettings, *INPUT_GROUPS)
 _SHOWN = 20
+_COPIES = (
+    "in_both_splits",
+    "near_copies",
+    "near_copies_in_both_splits",
+    "copies_with_other_labels",
+)
 
 
 def main(given: schema.Values) -> None:
     values = schema.check(GROUPS, given)
-    found = inspection.inspect(values)
+    found = inspection.inspect(values, functools.partial(print, flush=True))
     print(json.dumps(found) if values.get("json") else "\n".join(map(printable, _lines(found))))
 
 
@@ -41,7 +48,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
             f"{train:>8,} {held:>8,}  {name}" for train, held, name in rows
         ],
         "unreadable files": found["skipped"],
-        "in both splits": [" = ".join(pair) for pair in found["in_both_splits"]],
+        **{name.replace("_", " "): list(map(" = ".join, found[name])) for name in _COPIES},
         "problems": found["problems"],
     }
     for title, items in lists.items():

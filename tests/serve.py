@@ -10,11 +10,12 @@ from PIL import Image, ImageOps
 sys.modules |= {"trainer": None, "pipeline": None}  # Importing either now fails.
 
 
-def decoded(file, channels):
+def decoded(file, channels, pixel_range):
     """Upright, in 8 bits, with white behind transparent parts, and grey or RGB."""
     image = ImageOps.exif_transpose(Image.open(file))
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to white.
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white.
+        levels = np.interp(np.asarray(image), pixel_range or (0, 65535), (0, 255))
+        image = Image.fromarray(levels.round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if channels == 1 else "RGB")
@@ -65,6 +66,7 @@ if __name__ == "__main__":
     )
     facts = json.loads(beside.read_text())
     channels, labels = facts["input"]["shape"][-1], facts["labels"]
-    images = np.stack([resized(decoded(file, channels), facts["resize"]) for file in files])
+    rule = facts["resize"]
+    images = np.stack([resized(decoded(x, channels, rule["pixel_range"]), rule) for x in files])
     rows = np.asarray(globals()[kind](path, images, facts["output"]["name"])).tolist()
     print(json.dumps([dict(zip(labels, row, strict=True)) if labels else row for row in rows]))

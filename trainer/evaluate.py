@@ -23,7 +23,7 @@ def main(given: schema.Values) -> None:
     if report and not settings.json:
         print("", *report.lines(_SHOWN), sep="\n")
         where = f"are in {settings.output}" if settings.output else "are written with --output=DIR"
-        log.info("The confusion matrix and the surest mistakes %s.", where)
+        log.info("The tables and the surest mistakes %s.", where)
 
 
 if __name__ == "__main__":

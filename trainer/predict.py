@@ -30,6 +30,7 @@ def _json(record: Prediction, first: bool) -> str:
 
 def _csv(record: Prediction, first: bool) -> str:
     cells = {"file": record["file"]}
+    cells |= {"labels": "|".join(record["labels"])} if "labels" in record else {}
     for rank, guess in enumerate(record.get("top", ()), 1):
         guess = guess | {"probability": round(guess["probability"], 6)}
         cells |= {key + (f"_{rank}" if rank > 1 else ""): value for key, value in guess.items()}

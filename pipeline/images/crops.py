@@ -40,7 +40,8 @@ def random_box(
 def resize_into(crop: np.ndarray, out: np.ndarray, mirror: bool) -> None:
     """The quick resize of training: bilinear, or by area where that would skip pixels."""
     size = len(out)
-    method = cv2.INTER_AREA if min(crop.shape[:2]) >= 2 * size else cv2.INTER_LINEAR
+    by_area = min(crop.shape[:2]) >= 2 * size and crop.shape[2] <= 4  # OpenCV's limit for it.
+    method = cv2.INTER_AREA if by_area else cv2.INTER_LINEAR
     cv2.resize(crop, (size, size), dst=out, interpolation=method)
     if mirror:
         cv2.flip(out, 1, dst=out)
@@ -79,13 +80,16 @@ def fit(pixels: np.ndarray, preprocessing: Preprocessing, size: int) -> np.ndarr
 
 
 def check_channels(wanted: int, native: int) -> None:
-    """Only grey and colour can be turned into each other."""
-    if wanted != native and {wanted, native} != {1, 3}:
+    """Grey and colour can be turned into each other. Four bands are colour and one more."""
+    if wanted != native and not (wanted in (1, 3) and native in (1, 3, 4)):
         raise InputError(f"channels is {wanted}, but the images have {native}.")
 
 
 def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
-    """[height, width, channels] from an image with or without a channel axis, grey or RGB."""
-    if np.atleast_3d(pixels).shape[2] != channels:
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if channels == 3 else cv2.COLOR_RGB2GRAY)
-    return np.atleast_3d(pixels)
+    """[height, width, channels], from an image with any number that `check_channels` allows."""
+    check_channels(channels, pixels.shape[2])
+    if pixels.shape[2] == channels:
+        return pixels
+    if channels == 1:
+        return cv2.cvtColor(pixels[..., :3], cv2.COLOR_RGB2GRAY)[..., None]
+    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if pixels.shape[2] == 1 else cv2.COLOR_RGBA2RGB)

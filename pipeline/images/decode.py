@@ -1,25 +1,34 @@
-"""The one decoding rule: any ordinary image file becomes upright 8-bit grey or RGB pixels."""
+"""The one decoding rule: any ordinary image file becomes upright 8-bit pixels."""
 
+import contextlib
 import io
 import re
 import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from pipeline.images import levels, rasters
+from pipeline.runtime import lazy
+
+pillow_heif = lazy.Module("pillow_heif")
+
 MAX_PIXELS = 250_000_000  # The largest phone cameras write 200 million.
 MAX_BYTES = 2**31
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .gif .bmp .tif .tiff .ppm .pgm .pbm .avif "
-    ".heic .heif".split()  # HEIC cannot be read, but is a photo that must not go missing unsaid.
+    ".heic .heif .hif .jp2 .j2k .j2c .jpf .jpx".split()
 )
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_HEIF = rb"....ftyp(he[iv][cxms]|mif1|msf1)"
 _MAGIC = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II[*+]\0|MM\0[*+]|....ftypavif",
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|....ftypavif|"
+    + b"|".join((_HEIF, rasters.TIFF, rasters.JPEG_2000)),
     re.DOTALL,
 )
-_GREY = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_GREY = ("1", "L", "LA", "La")
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module=r"PIL\.")  # Odd metadata does not concern training.
@@ -36,6 +45,15 @@ def has_image_name(path: str) -> bool:
 def is_image(head: bytes) -> bool:
     """Whether a file's first 16 bytes are those of an image, whatever its name."""
     return _MAGIC.match(head) is not None
+
+
+def is_image_file(path: str) -> bool:
+    """By its name, or else by its first bytes."""
+    if has_image_name(path):
+        return True
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return is_image(file.read(16))
+    return False
 
 
 def looks_whole(head: bytes, tail: bytes, length: int) -> bool:
@@ -61,44 +79,64 @@ def jpeg_segments(data: bytes) -> dict[int, int]:
     return segments
 
 
-def decode(data: bytes, min_side: int | None = None) -> Image.Image:
-    """The first frame, upright, in mode L or RGB, with white behind anything transparent.
+def decode(
+    data: bytes, min_side: int | None = None, pixel_range: Sequence[float] = ()
+) -> np.ndarray:
+    """The first frame as uint8 [height, width, channels]: upright, with white behind transparency.
 
     With `min_side`, a large JPEG may come at a half, a quarter or an eighth of its size.
+    `pixel_range` is for images that are not of 8 bits: see `levels.to_eight_bits`.
     """
+    return levels.to_eight_bits(values(data, min_side), pixel_range)
+
+
+def values(data: bytes, min_side: int | None = None) -> levels.Raster:
+    """The same image, with the values that its file holds."""
     if not data:
         raise Unreadable("the file is empty")
     # A thumbnail has an end marker too, so only one after the image's own scan counts.
     if data.startswith(JPEG_START) and data.rfind(JPEG_END) < jpeg_segments(data).get(0xDA, 0):
         raise Unreadable("the file is cut short")
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+    with _refusing_damage():
+        if raster := rasters.read(data, MAX_PIXELS):
+            return raster
+        if is_heif := re.match(_HEIF, data, re.DOTALL):
+            pillow_heif.register_heif_opener()
+        image = Image.open(io.BytesIO(data), formats=("AVIF", "HEIF") if is_heif else FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if min_side:
             image.draft(None, (min_side, min_side))
         ImageOps.exif_transpose(image, in_place=True)
-        return _eight_bit(image)
+        return _from_pillow(image)
+
+
+@contextlib.contextmanager
+def _refusing_damage() -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError:
         raise Unreadable(f"it has more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise Unreadable(f"it is none of {', '.join(FORMATS)}") from None
+        raise Unreadable(f"it is none of {', '.join(FORMATS)}, HEIC") from None
     except MemoryError:
         raise
-    except Exception as error:  # Pillow's parsers raise a dozen kinds on damaged files.
+    except Exception as error:  # The parsers raise a dozen kinds on damaged files.
         raise Unreadable(str(error)) from error
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _from_pillow(image: Image.Image) -> levels.Raster:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white.
+        return levels.Raster(np.atleast_3d(np.asarray(image)))
     mode = "L" if image.mode in _GREY else "RGB"
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips these to white.
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 2 else 255
-        if "transparency" in image.info:
-            values = np.where(values == image.info["transparency"], white, values)
-        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+    return levels.Raster(
+        np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    )
+
+
+def to_pillow(pixels: np.ndarray) -> Image.Image:
+    """A picture of uint8 [height, width, channels]. Of many channels it shows the first three."""
+    return Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])

@@ -1,15 +1,36 @@
 """How an image becomes the pixels that a model sees."""
 
+import operator
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.runtime.schema import derived, setting
+from pipeline.errors import InputError
+from pipeline.runtime.schema import derived, optional, setting
 
 RESIZING_CROPS = ("resized", "stretched")  # They cut out a random box, and resize it.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preprocessing:
+class Levels:
+    """The scale of images that are not of 8 bits."""
+
+    pixel_range: tuple[float, ...] = optional(
+        (),
+        "LOW,HIGH: the values that become black and white in image files that are not of 8 bits. "
+        "By default measured.",
+    )
+
+    def __post_init__(self) -> None:
+        if len(self.pixel_range) % 2 or any(
+            map(operator.ge, self.pixel_range[::2], self.pixel_range[1::2])
+        ):
+            raise InputError(
+                "pixel_range must be LOW,HIGH with LOW below HIGH, or a pair for each band."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing(Levels):
     """Preprocessing, which stays with the trained model."""
 
     image_size: int = derived(

@@ -5,12 +5,19 @@ import math
 import numpy as np
 from PIL import Image
 
+from pipeline.images import decode
+
+
+def as_bytes(images: np.ndarray) -> np.ndarray:
+    """Floats are stretched to fill 0 to 255."""
+    if images.dtype == np.uint8:
+        return images
+    return ((images - images.min()) * (255 / (np.ptp(images) or 1))).astype(np.uint8)
+
 
 def tiles(images: np.ndarray) -> list[Image.Image]:
-    """A picture for each of [n, size, size, channels]. Floats are stretched to fill 0 to 255."""
-    if images.dtype != np.uint8:
-        images = ((images - images.min()) * (255 / (np.ptp(images) or 1))).astype(np.uint8)
-    return [Image.fromarray(x[..., :3] if x.shape[2] >= 3 else x[..., 0]) for x in images]
+    """A picture for each of [n, size, size, channels]."""
+    return list(map(decode.to_pillow, as_bytes(images)))
 
 
 def contact_sheet(images: np.ndarray) -> Image.Image:

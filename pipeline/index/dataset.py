@@ -5,16 +5,17 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.storage.retry import Retry
 
-TaskName = Literal["classification", "regression"]
+TaskName = Literal["classification", "multilabel", "regression"]
 
 MAX_UNREADABLE = 0.01
+NO_LABEL = -1  # Fills the rows of images that have fewer labels than others.
 # `check` is the CRC-32 of the image's first and last bytes, which a resume compares. `content` is
 # its content hash: see `listing.Listing.add`. For a whole file, `member` equals `file`.
 ROW = np.dtype(
@@ -34,6 +35,11 @@ def content_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
+def group_hash(name: str) -> int:
+    """As `Dataset.groups` holds it."""
+    return content_hash(os.fsencode(name)) if name else 0
+
+
 @dataclass(frozen=True)
 class Names:
     """Millions of file names in two arrays: their bytes, and where each starts and ends."""
@@ -46,6 +52,10 @@ class Names:
 
 
 class _Examples:
+    """`targets` is int32 [examples] for classes, int32 [examples, most labels] for several labels
+    an image, and float32 [examples, values] for regression.
+    """
+
     rows: np.ndarray
     targets: np.ndarray
 
@@ -58,10 +68,7 @@ class _Examples:
 
 @dataclass(frozen=True)
 class FileSplit(_Examples):
-    """Encoded images as byte ranges of files: whole files, tar members or parts of records.
-
-    `targets` is int32 [examples] for classes, and float32 [examples, values] for regression.
-    """
+    """Encoded images as byte ranges of files: whole files, tar members or parts of records."""
 
     root: str
     names: Names
@@ -136,12 +143,12 @@ def pixel_max(split: Split) -> float | None:
     return None if low < 0 or 1.01 < high < 64 or high > 256 else 1.0 if high < 64 else 255.0
 
 
-def refuse_if_many(skipped: Sequence[str], listed: int) -> None:
+def refuse_if_many(skipped: Sequence[str], listed: int, fault: str = "") -> None:
     """A few bad files are passed over, but many mean that the copy of the data is broken."""
     if len(skipped) > MAX_UNREADABLE * listed:
         raise InputError(
             f"More than 1 % of a split is unreadable ({len(skipped):,} of {listed:,} images), such "
-            f"as {', '.join(skipped[:3])}. Mend or remove them; "
+            f"as {', '.join(skipped[:3])}. {fault and fault + ' '}Mend or remove them; "
             "python -m pipeline.inspect lists them all."
         )
 
@@ -150,10 +157,12 @@ def concatenate(splits: Sequence[Split]) -> Split:
     """Several splits of one data set, as one."""
     if len(splits) == 1:
         return splits[0]
-    targets = np.concatenate([split.targets for split in splits])
-    if arrays := [split.images[split.rows] for split in splits if isinstance(split, ArraySplit)]:
-        if len({images.shape[1:] for images in arrays}) > 1:
-            raise InputError("The images of the splits differ in size. Take one split at a time.")
+    targets = np.concatenate(same_width([split.targets for split in splits]))
+    arrays = [split.images[split.rows] for split in splits if isinstance(split, ArraySplit)]
+    forms = {x.root if isinstance(x, FileSplit) else x.images.shape[1:] for x in splits}
+    if len(forms) > 1:
+        raise InputError("The splits differ in their size or place. Take one split at a time.")
+    if arrays:
         return ArraySplit.of(np.concatenate(arrays), targets)
     files = [split for split in splits if isinstance(split, FileSplit)]
     names, rows = files[0].names, [files[0].rows]
@@ -166,29 +175,96 @@ def concatenate(splits: Sequence[Split]) -> Split:
     return FileSplit(files[0].root, names, np.concatenate(rows), targets)
 
 
+def label_rows(lists: Sequence[Sequence[int]]) -> np.ndarray:
+    """The targets of images that have these labels."""
+    rows = np.full((len(lists), max(map(len, lists), default=0) or 1), NO_LABEL, np.int32)
+    for row, labels in zip(rows, lists, strict=True):
+        unique = sorted(set(labels))
+        row[: len(unique)] = unique
+    return rows
+
+
+def same_width(targets: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Pads the rows of several labels an image, so that the arrays can be joined."""
+    width = max(part.shape[1:] for part in targets)
+    return [
+        np.pad(part, ((0, 0), (0, width[0] - part.shape[1])), constant_values=NO_LABEL)
+        if width
+        else part
+        for part in targets
+    ]
+
+
+def renumber(targets: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
+    """The targets, where class `n` has become `numbers[n]`."""
+    return np.array([*numbers, NO_LABEL], np.int32)[targets]
+
+
+class Unused(NamedTuple):
+    """A file or folder that is left out. `images` is 0 where they were not counted."""
+
+    path: str
+    images: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the data was understood, in words for the user.
+
+    `fault` says what is wrong with one of the unreadable images.
+    """
+
+    layout: str = ""
+    unused: tuple[Unused, ...] = ()
+    grouped_by: str = ""
+    fault: str = ""
+
+
 @dataclass(frozen=True)
 class Dataset:
-    """`classes` names what the targets stand for. `skipped` names each split's unreadable files."""
+    """`classes` names what the targets stand for. `skipped` names each split's unreadable files.
+
+    Until there is a hold-out, `groups` may have a uint64 for each training example: a hash of its
+    group's name, or 0 for none. Prepared data has the `pixel_range` that its originals had.
+    """
 
     classes: tuple[str, ...]
     train: Split
     validation: Split
     skipped: dict[str, list[str]]
+    reading: Reading = Reading()
+    groups: np.ndarray | None = None
+    pixel_range: tuple[float, ...] = ()
+
+    def described(self, **changes: Any) -> Self:
+        """The same data, with these fields of its `reading`."""
+        return replace(self, reading=replace(self.reading, **changes))
 
     @property
     def task(self) -> TaskName:
-        """The targets' form says what they are: see `FileSplit`."""
-        return "regression" if self.train.targets.dtype.kind == "f" else "classification"
+        """The targets' form says what they are: see `_Examples`."""
+        if self.train.targets.dtype.kind == "f":
+            return "regression"
+        return "classification" if self.train.targets.ndim == 1 else "multilabel"
 
     @property
     def outputs(self) -> int:
         return len(self.classes) or self.train.targets.shape[1]
 
+    def counts(self, split: Split) -> np.ndarray:
+        """The examples of each class in one of the splits."""
+        labels = split.targets[split.targets != NO_LABEL] if self.classes else np.zeros(0, int)
+        return np.bincount(labels, minlength=len(self.classes))
+
     @property
     def strata(self) -> np.ndarray:
-        """For each training example, the group of which a hold-out takes its share."""
-        is_classified = self.task == "classification"
-        return self.train.targets if is_classified else np.zeros(len(self.train), int)
+        """For each training example, the set of which a hold-out takes its share."""
+        targets = self.train.targets
+        if self.task != "multilabel":
+            return targets if self.classes else np.zeros(len(targets), int)
+        rarest = np.append(self.counts(self.train), len(targets) + 1)[targets].argmin(1)
+        return targets[np.arange(len(targets)), rarest] - NO_LABEL
 
     @property
     def splits(self) -> dict[str, Split]:

@@ -38,10 +38,39 @@ def divide(dataset: Dataset, held: np.ndarray) -> Dataset:
     """Makes the examples in the mask `held` the validation split, in place of none."""
     if not held.any():
         return dataset
-    return replace(dataset, train=dataset.train.take(~held), validation=dataset.train.take(held))
+    train, validation = dataset.train.take(~held), dataset.train.take(held)
+    return replace(dataset, train=train, validation=validation, groups=None)
 
 
-def choose(hashes: np.ndarray, strata: np.ndarray, share: float, history: History) -> np.ndarray:
+def choose_groups(
+    hashes: np.ndarray, strata: np.ndarray, groups: np.ndarray, share: float, history: History
+) -> np.ndarray:
+    """`choose`, where whole groups are held out: `share` of them. See `Dataset.groups`."""
+    units = _units(hashes, groups)
+    trained = np.unique(units[np.isin(hashes, history.trained)])
+    validated = np.setdiff1d(units[np.isin(hashes, history.validated)], trained)
+    # A group of several classes counts for the rarest, so that both sides get some of that.
+    by_rarity = np.argsort(np.argsort(np.bincount(strata), kind="stable"))[strata]
+    most = max(MAX_IMAGES * len(np.unique(units)) // len(units), 1)
+    return choose(units, by_rarity, share, History(trained, validated), most)
+
+
+def _units(hashes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each example, the lowest content hash that it reaches through groups and copies."""
+    images, image_of = np.unique(hashes, return_inverse=True)
+    grouped, roots = image_of[groups != 0], np.arange(len(images))
+    _, first, group_of = np.unique(groups[groups != 0], return_index=True, return_inverse=True)
+    links = np.stack([grouped, grouped[first][group_of]])
+    while ((ends := roots[links])[0] != ends[1]).any():
+        np.minimum.at(roots, ends.max(0), ends.min(0))
+        while (roots != roots[roots]).any():
+            roots = roots[roots]
+    return images[roots[image_of]]
+
+
+def choose(
+    hashes: np.ndarray, strata: np.ndarray, share: float, history: History, most: int = 0
+) -> np.ndarray:
     """A mask of the examples to hold out: `share` of each stratum, which never loses its last.
 
     Copies stay together, and count once. Images in `history` stay on the side that they were on.
@@ -57,7 +86,7 @@ def choose(hashes: np.ndarray, strata: np.ndarray, share: float, history: Histor
 
     held = without_last_examples(np.isin(unique, history.validated))
     new = ~held & ~np.isin(unique, history.trained)
-    total = min(max(round(share * new.sum()), not held.any()), MAX_IMAGES - held.sum())
+    total = min(max(round(share * new.sum()), not held.any()), (most or MAX_IMAGES) - held.sum())
     if new.any() and total > 0:
         spare = np.bincount(own[~held], minlength=strata.max() + 1) - 1
         held[new] = _draw(unique[new], own[new], total, spare)

@@ -1,5 +1,6 @@
 """What `pipeline.inspect` finds out about a data set and its training input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from pipeline.loading.rate import images_per_second
 from pipeline.loading.settings import InputSettings
 from pipeline.runtime import machine, schema
 from pipeline.runtime.schema import Values, optional, setting
-from pipeline.sources import datasets, description
+from pipeline.sources import datasets, description, pixels, summary
 from pipeline.sources.settings import DataSettings
 
 if TYPE_CHECKING:
@@ -30,12 +31,19 @@ class InspectSettings(DataSettings):
     seconds: float = setting(5.0, "How long to time it.", above=0)
 
 
-def inspect(values: Values) -> dict[str, Any]:
-    """What `--json` prints. `values` holds InspectSettings and any input settings."""
+def inspect(values: Values, say: Callable[[str], None]) -> dict[str, Any]:
+    """What `--json` prints. `values` holds InspectSettings and any input settings.
+
+    Without `--json`, the reading goes to `say` as soon as it is known.
+    """
     settings = schema.build(InspectSettings, values)
     whole = datasets.read(settings)
+    if not settings.json:
+        say("\n".join(summary.lines(whole)))
     dataset = datasets.with_validation(whole, settings.holdout)
-    found: dict[str, Any] = description.describe(dataset, settings.decode) | {"problems": []}
+    values = {"pixel_range": values.get("pixel_range") or pixels.pixel_range(dataset)} | values
+    found: dict[str, Any] = description.describe(dataset, settings.decode, values["pixel_range"])
+    found["problems"] = []
     try:
         datasets.check(whole, settings)
     except InputError as error:

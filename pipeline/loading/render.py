@@ -138,8 +138,8 @@ class Renderer:
             else 2 / (self.preprocessing.center_crop or 1)
         )
         with self._cores:
-            image = decode.decode(data, None if in_full else int(scale * len(out)))
-            self._place(np.asarray(image), out, plan)
+            min_side = None if in_full else int(scale * len(out))
+            self._place(decode.decode(data, min_side, self.preprocessing.pixel_range), out, plan)
 
     def _place(self, pixels: np.ndarray, out: np.ndarray, plan: Crop | None) -> None:
         if plan:

@@ -1,15 +1,17 @@
 """Looks at some of the training images, and works out the input settings that suit them."""
 
-from contextlib import suppress
+import logging
 
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.images import crops, decode
+from pipeline.images import crops
 from pipeline.images.settings import RESIZING_CROPS
-from pipeline.index.dataset import ArraySplit, Dataset, Split
-from pipeline.runtime import randomness
+from pipeline.index.dataset import Dataset, Split
 from pipeline.runtime.schema import Values
+from pipeline.sources import pixels
+
+log = logging.getLogger(__name__)
 
 LARGEST_DEFAULT_SIZE = 224
 MIN_CROP_AREA = 0.08
@@ -27,20 +29,24 @@ def defaults_for(
 
     A `strength` below 1 makes the default crops gentler. `center_crop` is the default for photos.
     """
-    images = _some_images(dataset.train)
+    if "pixel_range" not in given:
+        given = {"pixel_range": pixels.pixel_range(dataset)} | given
+    images = pixels.some_images(dataset.train, given["pixel_range"])
     native, aspect = max(image.shape[2] for image in images), _aspect(images)
     short, long = np.median([sorted(image.shape[:2]) for image in images], axis=0).astype(int)
     is_photo = bool(short >= crops.PHOTO_SIDE)
     may_vary = dataset.task != "regression" and aspect < STRIP  # A crop may change an amount.
     photo_crop = "stretched" if aspect > WIDE else "resized"
     values: Values = {
-        "channels": native,
+        "channels": pixels.usual_channels(dataset.train, images),
         "crop": (photo_crop if is_photo else "pad") if may_vary else "none",
         "flip": may_vary and (is_photo or native > 1),
         "batch_size": batch_size(len(dataset.train)),
     } | given
     channels, crop = values["channels"], values["crop"]
     crops.check_channels(channels, native)
+    if channels < native == 4:
+        log.info("The images have a fourth band, which is left out. --channels=4 trains on it too.")
     is_ordinary = images[0].dtype == np.uint8 and channels in (1, 3)
     if (given.get("randaugment") or given.get("color_jitter")) and not is_ordinary:
         raise InputError("randaugment and color_jitter need 8-bit grey or colour images.")
@@ -51,21 +57,21 @@ def defaults_for(
     size = given.get("image_size") or min(int(side), LARGEST_DEFAULT_SIZE)
     thinned = (image[:: 1 + len(image) // 64, :: 1 + len(image) // 64] for image in images)
     planes = (crops.with_channels(image, channels).reshape(-1, channels) for image in thinned)
-    pixels = np.concatenate(list(planes), dtype=np.float64)
+    levels = np.concatenate(list(planes), dtype=np.float64)
     return {
         "image_size": size,
         "min_crop_area": round(1 - (1 - MIN_CROP_AREA) * strength, 2),
         "crop_padding": int(size / 8 * strength),
         "interpolation": "bilinear",
         "center_crop": center_crop if crop == "resized" else 0.0,
-        "mean": tuple(float(f"{value:.6g}") for value in pixels.mean(0)),
-        "std": tuple(float(f"{value:.6g}") or 1.0 for value in pixels.std(0)),
+        "mean": tuple(float(f"{value:.6g}") for value in levels.mean(0)),
+        "std": tuple(float(f"{value:.6g}") or 1.0 for value in levels.std(0)),
     } | values
 
 
 def is_wide(split: Split) -> bool:
     """Whether the images are too wide, or too tall, for their middle square to stand for them."""
-    return _aspect(_some_images(split)) > WIDE
+    return _aspect(pixels.some_images(split)) > WIDE
 
 
 def _aspect(images: list[np.ndarray]) -> float:
@@ -78,22 +84,3 @@ def batch_size(examples: int) -> int:
     """Small data sets get small batches, so that an epoch still has some steps."""
     sizes = ((100_000, 256), (20_000, 128), (2_000, 64), (200, 32), (0, 16))
     return next(size for least, size in sizes if examples >= least)
-
-
-def _some_images(split: Split) -> list[np.ndarray]:
-    """A fixed draw of [height, width, channels] images. Large photos come scaled down."""
-    count = 512 if isinstance(split, ArraySplit) else 64
-    chosen = np.unique(
-        randomness.hashes(0, randomness.Purpose.ORDER, np.arange(count)) % len(split)
-    )
-    if isinstance(split, ArraySplit):
-        return list(split.images[split.rows[chosen]])
-    images = []
-    for example in chosen.tolist():
-        with suppress(decode.Unreadable):
-            image = decode.decode(split.read(example), LARGEST_DEFAULT_SIZE)
-            image.thumbnail((4 * LARGEST_DEFAULT_SIZE,) * 2)
-            images.append(np.atleast_3d(np.asarray(image)))
-    if not images:
-        raise InputError(f"No training image can be decoded, such as {split.name(0)}.")
-    return images

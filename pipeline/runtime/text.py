@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shlex
 from collections.abc import Iterable, Sequence
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -10,6 +11,21 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 def printable(text: str) -> str:
     """A file's name may hold control codes, or bytes that are not text."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """As in "a, b, c and 12 more"."""
+    shown = [*names] if len(names) <= most + 1 else [*names[:most], f"{len(names) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def flag(name: str, value: object) -> str:
+    """A flag as it can be pasted into a shell."""
+    return f"--{name}={shlex.quote(str(value))}"
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:

@@ -5,13 +5,16 @@ import gzip
 import itertools
 import lzma
 import re
+import shutil
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.errors import InputError
 from pipeline.sources import cached
+from pipeline.sources.evidence.inventory import TABLE_SUFFIXES, suffix_of
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
 from pipeline.storage import files
@@ -27,20 +30,26 @@ _DAMAGE = (
 )
 
 
-def unpack(tree: Tree, settings: DataSettings) -> Path | None:
-    sources = tree.find(_SUFFIX, depth=1)
+def unpack(tree: Tree, settings: DataSettings, tars: Sequence[str] = ()) -> Path | None:
+    """The tables beside the archives come too. `tars` are plain ones that must be unpacked."""
+    sources = list(tars) or tree.find(_SUFFIX, depth=1)
     if not sources:
         return None
+    tables = [name for name in tree.entries().files if suffix_of(name) in TABLE_SUFFIXES]
 
     def convert(folder: Path) -> None:
+        for name in tables:
+            shutil.copyfile(tree.path(name), folder / name)
         for name in sources:
-            stem = re.sub(_SUFFIX, "", name, flags=re.IGNORECASE)
+            stem = re.sub(rf"{_SUFFIX}|\.tar$", "", name, flags=re.IGNORECASE)
             try:
-                _unpack(tree.path(name), folder, stem, alone=len(sources) == 1)
+                _unpack(
+                    tree.path(name), folder, stem, alone=len(sources) == 1 or stem.endswith(".csv")
+                )
             except (*_DAMAGE, RuntimeError) as error:  # The last is for a password.
                 raise InputError(f"Cannot unpack {tree.path(name)}: {error}.") from None
 
-    return cached.converted(tree, settings, sources, convert)
+    return cached.converted(tree, settings, sources + tables, convert)
 
 
 def _unpack(path: str, folder: Path, stem: str, alone: bool) -> None:
@@ -53,7 +62,9 @@ def _unpack(path: str, folder: Path, stem: str, alone: bool) -> None:
         return
     with tarfile.open(path) as tar:
         names = [member.name for member in itertools.islice(tar, 16)]
-        if not any(re.search(r"\.(cls|tar)$|ILSVRC2012_val_", name) for name in names):
+        if path.endswith(".tar") or not any(
+            re.search(r"\.(cls|tar)$|ILSVRC2012_val_", name) for name in names
+        ):
             tar.extractall(target, filter="data")
             return
         # WebDataset's and ImageNet's labels depend on the tar, so it stays one.

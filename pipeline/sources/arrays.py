@@ -4,16 +4,19 @@ import gzip
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.errors import InputError
-from pipeline.index.dataset import ArraySplit, Dataset
-from pipeline.sources import targets
+from pipeline.index.dataset import ArraySplit, Dataset, Reading, Unused
+from pipeline.runtime.text import some
+from pipeline.sources import targets, words
 from pipeline.sources.settings import DataSettings
-from pipeline.sources.tree import Tree
+from pipeline.sources.tree import TEST_SPLIT, Tree, Unlabelled
 from pipeline.storage import retry
 
 MAX_CHANNELS = 64
@@ -22,12 +25,22 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def from_arrays(arrays: Mapping[str, ArrayLike], task: str, wants_test: bool = False) -> Dataset:
-    """From `x_train` and `y_train`, with `x_val` or `x_test` and its targets if present."""
-    scored = ("test",) if wants_test else ("val", "valid", "test")
-    other = next((s for s in scored if {f"x_{s}", f"y_{s}"} & set(arrays)), None)
-    splits = ["train", other] if other else ["train"]
+    """From `x_train` and `y_train`, with `x_val` or `x_test` and its targets if present.
+
+    Other usual names, such as `train_images`, mean the same.
+    """
+    given = list(arrays)
+    arrays = {_usual_name(name): arrays[name] for name in given if _usual_name(name)}
+    present = [s for s in ("train", "val", "test") if {f"x_{s}", f"y_{s}"} & set(arrays)] or [
+        "train"
+    ]
+    others = [s for s in present[1:] if s == "test" or not wants_test]
+    splits, other = [present[0], *others[:1]], "".join(others[:1])
     if missing := [f"{v}_{s}" for s in splits for v in "xy" if f"{v}_{s}" not in arrays]:
-        raise InputError(f"The data has no array {missing[0]}, only: {', '.join(arrays)}.")
+        raise InputError(f"The data has no array {missing[0]}, only: {', '.join(given)}.")
+    unused = [
+        Unused(f"x_{s}", len(np.asarray(arrays.get(f"x_{s}", ()))), TEST_SPLIT) for s in others[1:]
+    ]
     images = [_images(arrays[f"x_{split}"], f"x_{split}") for split in splits]
     classes, labels = targets.interpret({f"y_{s}": arrays[f"y_{s}"] for s in splits}, task)
     for split, x, y in zip(splits, images, labels, strict=True):
@@ -38,20 +51,61 @@ def from_arrays(arrays: Mapping[str, ArrayLike], task: str, wants_test: bool = F
         raise InputError(f"x_train is {found[0]}, but x_{other} is {found[1]}. Make them alike.")
     train, *rest = map(ArraySplit.of, images, labels)
     validation = rest[0] if rest else train.take(np.arange(0))
-    return Dataset(classes, train, validation, {"train": [], "validation": []})
+    reading = Reading("Arrays.", tuple(unused))
+    return Dataset(classes, train, validation, {"train": [], "validation": []}, reading)
 
 
-def read_npz(tree: Tree, settings: DataSettings) -> Dataset | None:
-    files = [name for name in tree.entries().files if name.lower().endswith(".npz")]
-    if len(files) != 1 or tree.entries().folders:
+def with_names(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """Gives numbered classes their names, if there are as many of those or more."""
+    return (
+        replace(dataset, classes=tuple(names))
+        if 0 < len(dataset.classes) <= len(names)
+        else dataset
+    )
+
+
+def _usual_name(name: str) -> str:
+    """`x_val` for `validation_images`, and "" for an array that holds neither images nor targets."""
+    own = [word for word in words.words(name) if not words.split_word(word)]
+    kind = "x" if own in (["x"], ["images"], ["image"], ["imgs"], ["data"]) else ""
+    kind = "y" if own in (["y"], ["labels"], ["label"], ["targets"], ["target"]) else kind
+    split = {"validation": "val", "": "train"}.get(words.split_of(name), words.split_of(name))
+    return kind and f"{kind}_{split}"
+
+
+def read_numpy(tree: Tree, settings: DataSettings) -> Dataset | None:
+    """One `.npz` file, one for each split, or an `.npy` file for each array."""
+    files = [
+        x for x in tree.find(r"\.np[yz]$", depth=1) if x[-1] in "zZ" or _usual_name(Path(x).stem)
+    ]
+    archives = [name for name in files if name[-1] in "zZ"]
+    if (
+        not files
+        or tree.unlabelled > 100
+        or (len(archives) > 1 and not all(map(words.split_word, archives)))
+    ):
+        if len(archives) > 1:
+            raise Unlabelled(
+                f"{tree.root} has several .npz files: {some(archives)}. Pass one as --data."
+            )
         return None
-    try:
-        with open(tree.path(files[0]), "rb") as raw, np.lib.npyio.NpzFile(raw) as file:
-            arrays = {key.lower(): file[key] for key in file}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        retry.raise_if_disk_fault(error)
-        raise InputError(f"{tree.path(files[0])} is not a readable .npz file: {error}.") from None
-    return from_arrays(arrays, settings.task, tree.wants_test)
+    arrays: dict[str, np.ndarray] = {}
+    for name in archives or files:
+        try:
+            with open(tree.path(name), "rb") as raw:
+                if name in archives:
+                    with np.lib.npyio.NpzFile(raw) as file:
+                        split = f"_{words.split_word(Path(name).name)}" * (len(archives) > 1)
+                        arrays |= {key + split: file[key] for key in file}
+                else:
+                    arrays[Path(name).stem] = np.lib.format.read_array(raw)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            retry.raise_if_disk_fault(error)
+            raise InputError(f"{tree.path(name)} is not a readable NumPy file: {error}.") from None
+    dataset = from_arrays(arrays, settings.task, tree.wants_test)
+    return dataset.described(
+        layout=f"The arrays {some(list(arrays), 6)}, from {some(archives or files)}."
+    )
 
 
 def read_idx(tree: Tree, settings: DataSettings) -> Dataset | None:
@@ -73,7 +127,7 @@ def read_idx(tree: Tree, settings: DataSettings) -> Dataset | None:
                 raise InputError(f"{name} needs a file {start}-idx1-ubyte in the folder of --data.")
             arrays[f"x_{split}"] = _load_idx(tree.path(folder + name))
             arrays[f"y_{split}"] = _load_idx(tree.path(folder + labels))
-    return from_arrays(arrays, settings.task)
+    return from_arrays(arrays, settings.task).described(layout="IDX files, as MNIST has them.")
 
 
 def _load_idx(path: str) -> np.ndarray:

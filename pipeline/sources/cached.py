@@ -20,14 +20,18 @@ from pipeline.storage.cache import digest, held, place
 
 log = logging.getLogger(__name__)
 
-CONVERSION_FORMAT = 1
+CONVERSION_FORMAT = 2
+RULES = (
+    2  # Raise it when data is read in a new way, so that no old reading is taken from the cache.
+)
 MANY_FILES = 20_000  # An index of fewer loose files is quick to build, and is not stored.
 
 
 def indexed(tree: Tree, settings: DataSettings, build: Callable[[], Dataset]) -> Dataset:
     """The stored index of `tree` if it still holds, or else a new one."""
-    key = FORMAT, tree.root, tree.only, tree.wants_test, settings.task, settings.target_columns
-    path = place(settings, "indexes", *key)
+    path = place(
+        settings, "indexes", FORMAT, RULES, tree.root, tree.only, tree.wants_test, settings.hints
+    )
     if (stored := load_index(path, tree.root)) and _still_holds(stored, tree):
         return stored.dataset
     dataset = build()
@@ -85,13 +89,14 @@ def converted(
     sources: list[str],
     convert: Callable[[Path], None],
     part: str = "",
+    key: object = None,
 ) -> Path:
     """A folder that `convert` has filled from the files `sources`, as they are now.
 
-    It is called once for each `part` that is asked for, and all parts share the folder.
+    It is called once for each `part` that is asked for, and all parts share the folder. `key` holds
+    the settings that it depends on.
     """
-    columns = settings.target_columns or None  # Another key would convert all data anew.
-    home = place(settings, "converted", CONVERSION_FORMAT, tree.root, sources, columns)
+    home = place(settings, "converted", CONVERSION_FORMAT, tree.root, sources, key)
     stamps = [stamp(tree.watch(name)) for name in sources]
     folder = home / digest(stamps)
     whole = folder / f".whole{part}"

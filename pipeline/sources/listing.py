@@ -1,24 +1,27 @@
 """Collects the images that a source finds, and screens each by its first and last bytes."""
 
 import array
+import copy
 import itertools
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Self, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from pipeline.errors import InputError, ReadFailure
 from pipeline.images import decode
-from pipeline.index.dataset import ROW, FileSplit, Names, content_hash
+from pipeline.index.dataset import ROW, FileSplit, Names, content_hash, group_hash
 from pipeline.runtime.threads import in_threads
 from pipeline.sources.tree import Tree
 from pipeline.storage.retry import Retry
 
 T = TypeVar("T")
+# A class's name, the names of several labels, or numbers.
+Label = str | tuple[str, ...] | tuple[float, ...]
 
 _PACK_ROW = struct.Struct("<iiqIIQ").pack
 _VARIED = 160  # Of 512 compressed bytes, about 220 differ. Those of a plain border repeat.
@@ -65,8 +68,10 @@ class Listing:
     def __init__(self) -> None:
         self.text, self.bounds = bytearray(), array.array("q", [0])
         self.rows, self.label_ids = bytearray(), array.array("i")
-        self.labels: dict[str, int] = {}
-        self.skipped: dict[str, str] = {}  # The label of each unreadable image, by its name.
+        self.groups = array.array("Q")  # See `Dataset.groups`.
+        self.labels: dict[Any, int] = {}
+        self.skipped: dict[str, Any] = {}  # The label of each unreadable image, by its name.
+        self.fault = ""  # What is wrong with the first of those.
         self._file, self._file_id = "", 0
 
     def __len__(self) -> int:
@@ -76,9 +81,10 @@ class Listing:
         self,
         window: Window,
         file: str,
-        label: str,
+        label: Hashable,
         member: str = "",
         span: tuple[int, int] | None = None,
+        group: str = "",
     ) -> None:
         """Adds `file`, or its `member` at `span` (offset, length), unless the image is broken.
 
@@ -97,9 +103,9 @@ class Listing:
             ends_suffice = compressed and length > 8192 and len(set(tail)) > _VARIED
             content = b"%d " % length + head + tail if ends_suffice else window.read(offset, length)
             if not whole:
-                decode.decode(content, 1)
-        except decode.Unreadable:
-            self.skipped[name] = label
+                decode.values(content, 1)
+        except decode.Unreadable as error:
+            self.skip(name, label, str(error))
             return
         if file != self._file:
             self._file, self._file_id = file, self._store(file)
@@ -107,6 +113,11 @@ class Listing:
         sums = zlib.crc32(head + tail), content_hash(content)
         self.rows += _PACK_ROW(self._file_id, member_id, offset, length, *sums)
         self.label_ids.append(self.labels.setdefault(label, len(self.labels)))
+        self.groups.append(group_hash(group))
+
+    def skip(self, name: str, label: Hashable, reason: str) -> None:
+        self.skipped[name] = label
+        self.fault = self.fault or f"Of {name}: {reason.rstrip('.')}."
 
     def extend(self, other: "Listing") -> None:
         rows = np.frombuffer(other.rows, ROW).copy()
@@ -117,25 +128,37 @@ class Listing:
         self.label_ids.frombytes(np.array(ids, np.int32)[other.label_ids].tobytes())
         self.bounds.frombytes((np.asarray(other.bounds)[1:] + len(self.text)).tobytes())
         self.text += other.text
+        self.groups += other.groups
         self.skipped |= other.skipped
+        self.fault = self.fault or other.fault
         self._file = ""
 
-    def relabel(self, new: Mapping[str, str]) -> "Listing":
-        """The images whose labels are keys of `new`, under their new labels."""
-        part = Listing()
-        if new:
-            part.text, part.bounds = self.text, self.bounds
-        part.skipped = {name: new[label] for name, label in self.skipped.items() if label in new}
-        ids = [
-            part.labels.setdefault(new[old], len(part.labels)) if old in new else -1
-            for old in self.labels
-        ]
-        label_ids = np.array(ids, np.int32)[self.label_ids]
-        part.rows += np.frombuffer(self.rows, ROW)[label_ids >= 0].tobytes()
-        part.label_ids.frombytes(label_ids[label_ids >= 0].tobytes())
+    def rename(self, new: Mapping[Any, Hashable]) -> "Listing":
+        """The same images, under new labels."""
+        part = copy.copy(self)
+        part.labels, part.skipped = {}, {name: new[old] for name, old in self.skipped.items()}
+        ids = [part.labels.setdefault(new[old], len(part.labels)) for old in self.labels]
+        part.label_ids = array.array("i", np.array(ids, np.int32)[self.label_ids].tobytes())
         return part
 
-    def spellings(self) -> list[str]:
+    def select(
+        self, examples: Sequence[int], labels: Iterable[Label], groups: Iterable[str]
+    ) -> "Listing":
+        """Some images under new labels. The unreadable ones are numbered after the others."""
+        part, skipped, kept = Listing(), list(self.skipped), []
+        for example, label, group in zip(examples, labels, groups, strict=True):
+            if example >= len(self):
+                part.skipped[skipped[example - len(self)]], part.fault = label, self.fault
+                continue
+            kept.append(example)
+            part.label_ids.append(part.labels.setdefault(label, len(part.labels)))
+            part.groups.append(group_hash(group))
+        if kept:
+            part.text, part.bounds = self.text, self.bounds
+            part.rows += np.frombuffer(self.rows, ROW)[kept].tobytes()
+        return part
+
+    def spellings(self) -> list[Any]:
         """Every label, also those that only unreadable images have."""
         return list(self.labels | dict.fromkeys(self.skipped.values()))
 
@@ -160,41 +183,39 @@ def gather(scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
     return whole
 
 
-def list_files(tree: Tree, labelled: Iterable[tuple[str, str]], sure: bool = False) -> Listing:
-    """Lists whole files, from (path, label). Unless `sure`, passes over what is no image.
+def list_files(tree: Tree, labelled: Iterable[tuple[str, Label, str]]) -> Listing:
+    """Lists whole files, from (path, label, group).
 
     A file that stays missing or forbidden is skipped, and noted in `tree.unopened`.
     """
     retry = Retry(OPEN_SECONDS)
 
-    def add(listing: Listing, file: str, label: str, meant: bool) -> bool:
+    def add(listing: Listing, file: str, label: Label, group: str) -> None:
         path = tree.path(file)
         try:
             with Window(path) as window:
-                if meant or decode.is_image(window.read(0, min(window.size, 16))):
-                    listing.add(window, file, label)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            # A table or a link may well name a file that its folder lacks: that is no fault.
-            named_only = sure or os.path.islink(path)
-            if named_only and os.path.exists(os.path.dirname(os.path.realpath(path))):
-                return False
-            raise
-        return True
-
-    def scan(part: list[tuple[str, str]]) -> Listing:
-        listing = Listing()
-        for file, label in part:
-            meant = sure or decode.has_image_name(file)
-            try:
-                if retry(add, listing, file, label, meant):
-                    continue
-            except ReadFailure as failure:
-                lasting = FileNotFoundError, NotADirectoryError, PermissionError
-                folder = tree.path("" if sure else os.path.dirname(file))
-                if not (isinstance(failure.__cause__, lasting) and os.path.isdir(folder)):
-                    raise
+                listing.add(window, file, label, group=group)
+        except FileNotFoundError:
+            # A link may well name a file that its folder lacks: that is no fault of the disk.
+            if not (
+                os.path.islink(path) and os.path.exists(os.path.dirname(os.path.realpath(path)))
+            ):
+                raise
             tree.unopened.append(file)
-            listing.skipped |= {file: label} if meant else {}
+            listing.skip(file, label, "it is a broken link")
+
+    def scan(part: list[tuple[str, Label, str]]) -> Listing:
+        listing = Listing()
+        for file, label, group in part:
+            try:
+                retry(add, listing, file, label, group)
+            except ReadFailure as failure:
+                cause, folder = failure.__cause__, tree.path(os.path.dirname(file))
+                lasting = FileNotFoundError, NotADirectoryError, PermissionError
+                if not (isinstance(cause, lasting) and os.path.isdir(folder)):
+                    raise
+                tree.unopened.append(file)
+                listing.skip(file, label, str(cause.strerror))
         return listing
 
     remaining = iter(labelled)

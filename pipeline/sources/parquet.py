@@ -3,10 +3,9 @@
 import functools
 import json
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -14,9 +13,10 @@ from pipeline.errors import InputError
 from pipeline.index.dataset import Dataset
 from pipeline.runtime import lazy, machine
 from pipeline.runtime.threads import in_threads
-from pipeline.sources import cached, labels, records, tfrecords
+from pipeline.sources import cached, cells, fields, labels, records, tfrecords
 from pipeline.sources.settings import DataSettings
-from pipeline.sources.tree import Tree
+from pipeline.sources.spreadsheet import as_text
+from pipeline.sources.tree import Tree, Unlabelled
 from pipeline.storage import files, retry
 
 if TYPE_CHECKING:
@@ -25,7 +25,16 @@ if TYPE_CHECKING:
 parquet = lazy.Module("pyarrow.parquet")
 
 _IMAGE_COLUMNS = ("image", "img")
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", *cells.OTHER_LABEL_NAMES)
+
+
+class Columns(NamedTuple):
+    """`classes` are the names that the file declares."""
+
+    image: str
+    targets: list[str]
+    group: str
+    classes: list[str]
 
 
 def read(tree: Tree, settings: DataSettings) -> Dataset | None:
@@ -37,7 +46,8 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     for found in splits.values():
         if len({os.path.dirname(name) for name in found}) > 1:
             raise InputError(f"{tree.root} has several sets of Parquet files. Pass one's folder.")
-    classes = _columns(_open(tree.path(sources[0])), tree.path(sources[0]), settings)[2]
+    columns = _columns(_open(tree.path(sources[0])), tree.path(sources[0]), settings)
+    classes = columns.classes
     shards = {name: name.replace("/", "-") + ".tfrecord" for name in sources}
 
     def convert(folder: Path) -> None:
@@ -49,10 +59,14 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         list(tqdm(copies, "Converting", len(sources), unit=" files", disable=None))
 
     part = "-test" if tree.wants_test else ""
-    inner = Tree(str(cached.converted(tree, settings, tables, convert, part)), tree.wants_test)
+    inner = Tree(
+        str(cached.converted(tree, settings, tables, convert, part, columns)), tree.wants_test
+    )
     named = {split: [shards[name] for name in found] for split, found in splits.items()}
-    build = functools.partial(tfrecords.read_shards, inner, named, settings.task, classes)
-    return cached.indexed(inner, settings, build)
+    declared = columns.targets if len(columns.targets) > 1 else classes
+    build = functools.partial(tfrecords.read_shards, inner, named, settings, declared)
+    layout = f"Parquet files, with labels from the column {', '.join(columns.targets)}."
+    return cached.indexed(inner, settings, build).described(layout=layout)
 
 
 def _open(path: str) -> "ParquetFile":
@@ -63,52 +77,49 @@ def _open(path: str) -> "ParquetFile":
         raise InputError(f"{path} is damaged, or is not Parquet: {error}") from None
 
 
-def _columns(
-    table: "ParquetFile", path: str, settings: DataSettings
-) -> tuple[str, list[str], list[str]]:
-    """The image's column, the targets' columns, and the class names that the file declares."""
+def _columns(table: "ParquetFile", path: str, settings: DataSettings) -> Columns:
     schema = table.schema_arrow
-    image = next((name for name in _IMAGE_COLUMNS if name in schema.names), None)
+    holding_bytes = [field.name for field in schema if "binary" in str(field.type)]
+    image = next(
+        (name for name in (*_IMAGE_COLUMNS, *holding_bytes) if name in holding_bytes), None
+    )
     usual = [name for name in _LABEL_COLUMNS if name in schema.names][:1]
     targets = list(settings.target_columns or usual)
     if not image or not targets or not set(targets) <= set(schema.names):
-        raise InputError(
-            f"{path} needs the columns image and label, or those in --target_columns, but has: "
-            f"{', '.join(schema.names)}."
+        raise Unlabelled(
+            f"{path} needs a column of encoded images and one called label, or those in "
+            f"--target_columns, but has: {', '.join(schema.names)}."
         )
-    for kind in (schema.field(name).type for name in targets):
-        # Lists of floats may be values. Any others are labels, unless the user says otherwise.
-        item = str(getattr(kind, "value_type", "")) if "list" in str(kind) else None
-        is_number = item and re.match(r"u?int|bool", item) and settings.task == "regression"
-        if item and not (is_number or re.match(r"(half)?float|double", item)):
-            raise labels.several_labels(path)
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    return image, targets, info.get("features", {}).get(targets[0], {}).get("names", [])
+    kind = info.get("features", {}).get(targets[0], {}) if len(targets) == 1 else {}
+    kind = kind[0] if isinstance(kind, list) else kind.get("feature", kind)  # A list of labels.
+    group = fields.group_field([x for x in schema.names if x not in targets], settings.group_by)
+    return Columns(image, targets, group, kind.get("names", []))
 
 
 def _copy(path: str, shard: Path, classes: list[str], settings: DataSettings) -> None:
     table = _open(path)
-    image, targets, own = _columns(table, path, settings)
-    if unknown := sorted(set(own) - set(classes)):
-        raise InputError(f"{path} has the class {unknown[0]!r}, which the training split lacks.")
-    numbers = {name: number for number, name in enumerate(classes)}
+    image, targets, group, own = _columns(table, path, settings)
+    numbers = {-1: -1} | dict(enumerate(labels.numbers_among(classes, own, path)))
     with files.atomic(shard) as file:
-        for number, row in enumerate(_rows(table, path, [image, *targets])):
-            picture, values = row[image], [row[name] for name in targets]
-            picture = picture if isinstance(picture, dict) else {"bytes": picture}
-            label: Any = values if len(values) > 1 or isinstance(values[0], float) else values[0]
-            if None in values or (own and label not in range(-1, len(own))):
+        for number, row in enumerate(_rows(table, path, [image, *targets, *[group] * bool(group)])):
+            picture = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
+            label = row[targets[0]] if len(targets) == 1 else [row[name] for name in targets]
+            items = label if isinstance(label, list) else [label]
+            if not all(
+                x in numbers if own else isinstance(x, str | bytes | int | float) for x in items
+            ):
                 raise InputError(
                     f"Row {number} of {path} has the label {label}, which is out of range."
                 )
-            if own and label >= 0:
-                label = numbers[own[label]]
             record = {
                 "image": picture.get("bytes") or b"",
-                "label": label.encode() if isinstance(label, str) else label,
+                "label": [
+                    numbers[x] if own else x.encode() if isinstance(x, str) else x for x in items
+                ],
                 "file_name": (picture.get("path") or f"row {number}").encode(),
             }
-            records.write(file, record)
+            records.write(file, record | ({group: as_text(row[group]).encode()} if group else {}))
 
 
 def _rows(table: "ParquetFile", path: str, columns: list[str]) -> Iterator[dict[str, Any]]:

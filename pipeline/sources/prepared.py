@@ -15,12 +15,13 @@ from tqdm import tqdm
 from pipeline.errors import InputError
 from pipeline.images import decode
 from pipeline.images.crops import PHOTO_SIDE
-from pipeline.index.dataset import ArraySplit, Dataset, FileSplit, Split, refuse_if_many
+from pipeline.images.settings import Levels
+from pipeline.index.dataset import NO_LABEL, ArraySplit, Dataset, FileSplit, Split, refuse_if_many
 from pipeline.index.stored import store_index
 from pipeline.runtime import machine, randomness, schema
 from pipeline.runtime.schema import optional, setting
 from pipeline.runtime.threads import in_threads
-from pipeline.sources import datasets, records, tfds
+from pipeline.sources import datasets, pixels, records, tfds
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
 from pipeline.storage import files, store
@@ -30,11 +31,10 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 NAME = "images"
-RECORD = "prepare.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareSettings(DataSettings):
+class PrepareSettings(Levels, DataSettings):
     """The data, and how it is prepared."""
 
     output: str = optional("", "The folder or gs:// path to write to.", resumable=True)
@@ -42,17 +42,22 @@ class PrepareSettings(DataSettings):
     quality: int = setting(90, "JPEG quality.", at_least=1, at_most=100)
     shard_size: int = setting(4096, "Images in a shard.", at_least=1)
 
+    def __post_init__(self) -> None:
+        Levels.__post_init__(self)
+        DataSettings.__post_init__(self)
+
 
 def prepare(settings: PrepareSettings) -> None:
     """Writes the shards that are still missing, then the index and TFDS's metadata."""
     if not settings.output:
         raise InputError("Say where to write, with --output=DIR.")
     dataset = datasets.open_whole(settings)
-    if isinstance(train := dataset.train, ArraySplit) and (
-        train.images.dtype != np.uint8 or train.images.shape[3] not in (1, 3)
-    ):
+    train = dataset.train
+    is_deep = isinstance(train, ArraySplit) and train.images.dtype != np.uint8
+    if is_deep or pixels.usual_channels(train, pixels.some_images(train)) not in (1, 3):
         raise InputError(
-            "Only 8-bit grey or colour images can be prepared. Train on these as they are."
+            "Only grey or colour images can be prepared, and arrays only if they are of 8 bits. "
+            "Train on these as they are."
         )
     if settings.data and Path(store.locate(settings.output)).is_relative_to(
         datasets.locate(settings.data)
@@ -64,6 +69,7 @@ def prepare(settings: PrepareSettings) -> None:
             log.info("%s is already prepared.", settings.output)
             return
         output.write_json(tfds.UNFINISHED, state)
+        settings = replace(settings, pixel_range=tuple(state["plan"].get("pixel_range") or ()))
         skipped = {}
         for name, split in dataset.splits.items():
             skipped[name] = dataset.skipped[name] + _write_split(
@@ -71,7 +77,7 @@ def prepare(settings: PrepareSettings) -> None:
             )
             refuse_if_many(skipped[name], len(split) + len(dataset.skipped[name]))
         _write_metadata(output, replace(dataset, skipped=skipped), state["shards"])
-        output.write_json(RECORD, state["plan"])
+        output.write_json(tfds.RECORD, state["plan"])
         output.remove(tfds.UNFINISHED)
     log.info("Prepared. Train with --data=%s.", settings.output)
 
@@ -81,12 +87,15 @@ def _take_up(
 ) -> tuple[Dataset, dict[str, Any] | None]:
     """The data with its hold-out, and what has been written so far, or None if all has."""
     state = output.read_json(tfds.UNFINISHED)
-    earlier = state["plan"] if state else output.read_json(RECORD)
+    earlier = state["plan"] if state else output.read_json(tfds.RECORD)
     if earlier is None and not output.is_empty():
         raise InputError(f"{output.url} is not empty. Choose a new --output.")
     version = min(earlier["format"], FORMAT) if earlier else FORMAT
     dataset = datasets.with_validation(whole, settings.holdout, by_name=version == 1)
     fixed = schema.fixed(schema.plain(settings), PrepareSettings)
+    if not settings.pixel_range:
+        found = earlier.get("pixel_range") if earlier else list(pixels.pixel_range(dataset))
+        fixed["pixel_range"] = found or None
     plan = {"format": version, **fixed, **dataset.fingerprint()}
     if changes := schema.differences(earlier or {}, plan):
         raise InputError(
@@ -106,6 +115,8 @@ def _write_split(
         except decode.Unreadable:
             return split.name(example)
         label = split.targets[example].tolist()
+        if split.targets.ndim == 2 and split.targets.dtype.kind == "i":
+            label = [number for number in label if number != NO_LABEL]
         return {"image": image, "label": label, "file_name": os.fsencode(split.name(example))}
 
     if not len(split):
@@ -139,24 +150,29 @@ def _shuffled(split: Split) -> np.ndarray:
     return randomness.permutation(0, 0, len(split))
 
 
+def _written(source: Split, skipped: list[str], count: int) -> np.ndarray:
+    """The `count` examples that the shards hold, in their order."""
+    examples, gone = _shuffled(source), set(skipped)
+    if count == len(source):
+        return examples
+    return examples[[source.name(example) not in gone for example in examples.tolist()]]
+
+
 def _with_hashes_of(source: Split, written: Split, skipped: list[str]) -> Split:
     """Prepared images keep their originals' hashes, so that a model knows them in either form."""
     assert isinstance(written, FileSplit)
-    examples, rows = _shuffled(source), written.rows.copy()
-    if len(written) < len(source):
-        gone = set(skipped)
-        examples = examples[[source.name(example) not in gone for example in examples.tolist()]]
-    rows["content"] = source.hashes()[examples]
+    rows = written.rows.copy()
+    rows["content"] = source.hashes()[_written(source, skipped, len(written))]
     return replace(written, rows=rows)
 
 
 def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
     """One image, upright and no larger than asked. Small ones lose nothing, as PNG."""
     if isinstance(split, ArraySplit):
-        pixels = split.images[split.rows[example]]
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        values = split.images[split.rows[example]]
     else:
-        image = decode.decode(split.read(example), 2 * settings.short_side)
+        values = decode.decode(split.read(example), 2 * settings.short_side, settings.pixel_range)
+    image = decode.to_pillow(values)
     small, scale = min(image.size) < PHOTO_SIDE, settings.short_side / min(image.size)
     if scale < 1:
         size = round(image.width * scale), round(image.height * scale)
@@ -172,11 +188,10 @@ def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
 def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> None:
     library, folder = tfds.library(), output.folder
     kinds = library.features
-    label = (
-        kinds.ClassLabel(names=source.classes)
-        if source.task == "classification"
-        else kinds.Tensor(shape=(source.outputs,), dtype=np.float32)
-    )
+    label = kinds.Tensor(shape=(source.outputs,), dtype=np.float32)
+    if source.classes:
+        label = kinds.ClassLabel(names=source.classes)
+        label = kinds.Sequence(label) if source.task == "multilabel" else label
     features = kinds.FeaturesDict(
         {"image": kinds.Image(), "label": label, "file_name": kinds.Text()}
     )
@@ -200,7 +215,12 @@ def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> 
         _with_hashes_of(split, written.splits[name], source.skipped[name])
         for name, split in source.splits.items()
     )
+    whole = replace(written, train=train, validation=validation)
+    if source.groups is not None:  # There is no hold-out yet, and a later one must not part them.
+        whole = replace(
+            whole, groups=source.groups[_written(source.train, source.skipped["train"], len(train))]
+        )
     with files.atomic(folder / tfds.INDEX) as file:
-        store_index(file, replace(written, train=train, validation=validation), sizes)
+        store_index(file, whole.described(grouped_by=source.reading.grouped_by), sizes)
     for name in {path.name for path in folder.glob("[!.]*")} - {*sizes, tfds.UNFINISHED}:
         output.publish(name)

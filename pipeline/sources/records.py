@@ -12,7 +12,7 @@ import google_crc32c
 from pipeline.sources.listing import Window
 
 Span = tuple[int, int]  # offset, length
-Value = bytes | int | list[float]
+Value = bytes | int | float | list
 
 BYTES, FLOATS, INTS = 0x0A, 0x12, 0x1A  # The tags of a Feature's three kinds of list.
 
@@ -121,8 +121,9 @@ def _field(tag: int, content: bytes) -> bytes:
 
 
 def _feature(content: Value) -> bytes:
-    if isinstance(content, bytes):
-        return _field(BYTES, _field(0x0A, content))
-    if isinstance(content, int):
-        return _field(INTS, _field(0x0A, _pack_varint(content % 2**64)))
-    return _field(FLOATS, _field(0x0A, struct.pack(f"<{len(content)}f", *content)))
+    items: list = content if isinstance(content, list) else [content]
+    if items and isinstance(items[0], bytes):
+        return _field(BYTES, b"".join(_field(0x0A, item) for item in items))
+    if any(isinstance(item, float) for item in items):
+        return _field(FLOATS, _field(0x0A, struct.pack(f"<{len(items)}f", *items)))
+    return _field(INTS, _field(0x0A, b"".join(_pack_varint(item % 2**64) for item in items)))

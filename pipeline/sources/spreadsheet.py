@@ -1,12 +1,21 @@
-"""The cells and numbers of a CSV file, as spreadsheets save them and people type them."""
+"""The cells and numbers of tables and lists, as spreadsheets save them and people type them."""
 
+import collections
 import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from pipeline.errors import InputError
+from pipeline.images import decode
+from pipeline.runtime import lazy
 
+bs4, calamine = lazy.Module("bs4"), lazy.Module("python_calamine")
+
+Row = tuple[int, list[str]]  # The line's number, and its trimmed cells.
+
+_IMAGE_END = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, decode.SUFFIXES))}))(?:\s+|$)(.*)", re.I)
 _DELIMITERS = ",;\t|"
 _SPACES = re.compile(r"[\s'\u2019]")
 _FORMS = {
@@ -15,32 +24,103 @@ _FORMS = {
 }
 
 
-def read_rows(path: str) -> Iterator[tuple[int, list[str]]]:
-    """(line number, trimmed cells) for each row that is neither empty nor a comment."""
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        try:
-            mark = _delimiter(list(itertools.islice(file, 50)))
-            file.seek(0)
-            rows = csv.reader(file, delimiter=mark, skipinitialspace=True)
-            for row in rows:
-                cells = [cell.strip().strip("\0\x1a\u200b\ufeff") for cell in row]
-                lines = (line for cell in cells if "\n" in cell for line in cell.splitlines()[1:])
-                if any(line.count(mark) >= len(row) - 1 for line in lines):  # Swallowed rows.
+def read_text(path: str) -> tuple[str, str]:
+    """The text of a file, and the name of its encoding."""
+    found = bs4.UnicodeDammit(Path(path).read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    return found.unicode_markup, found.original_encoding
+
+
+def rows_of_text(text: str, path: str) -> Iterator[Row]:
+    """Each row that is neither empty nor a comment. Spaces separate cells only in a .txt file."""
+    head = list(itertools.islice(_lines(text[: 2**20]), 50))
+    if any("\0" in line.strip("\0") for line in head):
+        raise InputError(f"{path} is UTF-16 without its mark, or no text. Save it as 'CSV UTF-8'.")
+    mark, is_list = delimiter(head), path.lower().endswith(".txt")
+    if is_list and 2 * sum(
+        bool(re.match(rf"[^ ]*[{mark}]|.*\.\w+[{mark}]", x)) for x in head
+    ) <= len(head):
+        return _spaced_rows(text)
+    return _delimited_rows(text, mark, path)
+
+
+def rows_of_workbook(path: str) -> Iterator[tuple[str, Iterator[Row]]]:
+    """Each sheet's name and rows."""
+    try:
+        book = calamine.CalamineWorkbook.from_path(path)
+        for name in book.sheet_names:
+            rows = enumerate(
+                book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                    skip_empty_area=False
+                ),
+                1,
+            )
+            texts = ((line, list(map(as_text, row))) for line, row in rows)
+            yield name, (row for row in texts if any(row[1]))
+    except calamine.CalamineError as error:
+        raise InputError(f"{path} is not a readable workbook: {error}.") from None
+
+
+def as_text(value: object) -> str:
+    """A typed cell as a CSV file would hold it. The items of a list are joined by |."""
+    if isinstance(value, list):
+        return "|".join(map(as_text, value))
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    return "" if value is None else str(value).strip()
+
+
+def delimiter(lines: list[str]) -> str:
+    """The mark that most lines have. Commas also stand in numbers, so they lose to ; and tabs."""
+    unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines]
+    having = {mark: [mark in line for line in unquoted] for mark in _DELIMITERS}
+    even = {mark: len({line.count(mark) for line in unquoted}) == 1 for mark in _DELIMITERS}
+    return max("|,;\t", key=lambda mark: (sum(having[mark]), even[mark]))
+
+
+def _lines(text: str) -> Iterator[str]:
+    # A file-like object would hold four bytes for each letter.
+    return (found[0] for found in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+
+
+def _delimited_rows(text: str, mark: str, path: str) -> Iterator[Row]:
+    rows = csv.reader(_lines(text), delimiter=mark, skipinitialspace=True)
+    line = 0
+    try:
+        for row in rows:
+            if rows.line_num > line + 1 or (row and "\n" in row[-1]):
+                inner = (part for cell in row for part in cell.splitlines()[1:])
+                if any(part.count(mark) >= len(row) - 1 for part in inner):  # Swallowed rows.
                     raise InputError(
                         f"{path}, before line {rows.line_num}: a quote is never closed."
                     )
-                if any(cells) and not row[0].startswith(("# ", "sep=")):
-                    yield rows.line_num, cells
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-        except csv.Error as error:
-            raise InputError(f"{path}, line {rows.line_num}: {error}.") from None
+            line, cells = rows.line_num, [cell.strip().strip("\0\x1a\u200b\ufeff") for cell in row]
+            if any(cells) and not row[0].startswith(("# ", "sep=")):
+                yield line, cells
+    except csv.Error as error:
+        raise InputError(f"{path}, line {rows.line_num}: {error}.") from None
 
 
-def _delimiter(lines: list[str]) -> str:
-    """The mark that most lines have. Commas lose a tie: they also stand in numbers and names."""
-    unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines]
-    return max(reversed(_DELIMITERS), key=lambda mark: sum(mark in line for line in unquoted))
+def _spaced_rows(text: str) -> Iterator[Row]:
+    """Names and labels may hold spaces. If rows then differ in length, each has only two cells."""
+
+    def lines() -> Iterator[tuple[int, str]]:
+        stripped = enumerate((line.strip() for line in _lines(text)), 1)
+        return ((number, line) for number, line in stripped if line and line[0] != "#")
+
+    head = [line for _, line in itertools.islice(lines(), 2, 50)]
+    has_ids = all(re.match(r"\d+\s", line) for line in head)
+
+    def cells(line: str, most: int) -> list[str]:
+        *first, rest = line.split(None, 1) if has_ids else [line]
+        if found := _IMAGE_END.fullmatch(rest):
+            return [*first, found[1], *found[2].split(None, most)]
+        return line.split(None, -1 if most else 1)
+
+    # The first two lines may be a count and a header.
+    lengths = collections.Counter(
+        len(cells(line, -1)) for _, line in itertools.islice(lines(), 2, None)
+    )
+    return ((number, cells(line, -1 if len(lengths) <= 1 else 0)) for number, line in lines())
 
 
 def decimal_marks(text: str) -> set[str]:

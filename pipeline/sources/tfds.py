@@ -12,10 +12,12 @@ from pipeline.runtime import machine
 from pipeline.sources import tfrecords
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
+from pipeline.storage import delivery
 
 SCHEME = "tfds:"
 INDEX = "index.npz"  # `pipeline.prepare` leaves one beside its shards,
-UNFINISHED = "prepare.unfinished.json"  # and this until it has written them all.
+UNFINISHED = "prepare.unfinished.json"  # and this until it has written them all,
+RECORD = "prepare.json"  # and then this.
 
 
 def library() -> ModuleType:
@@ -51,15 +53,20 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         return None
     stored = load_index(Path(tree.path(found[0]), INDEX), tree.path(found[0]).rstrip("/"))
     if tree.wants_test or not (stored and _holds(stored.stamps, tree, found[0])):
-        return read_folder(tree, found[0], settings.task)
-    if stored.format < FORMAT:  # Its rows lack content hashes, so the shards are scanned.
-        return read_prepared(tree, found[0], stored.dataset)
-    return stored.dataset
+        dataset = read_folder(tree, found[0], settings)
+    elif stored.format < FORMAT:  # Its rows lack content hashes, so the shards are scanned.
+        dataset = read_prepared(tree, found[0], stored.dataset)
+    else:
+        dataset = stored.dataset
+    if not (plan := delivery.read_json(tree.watch(os.path.join(found[0], RECORD)))):
+        return dataset
+    dataset = replace(dataset, pixel_range=tuple(plan.get("pixel_range") or ()))
+    return dataset.described(layout="Shards that pipeline.prepare wrote.")
 
 
 def read_prepared(tree: Tree, folder: str, known: Dataset) -> Dataset:
     """The shards of `pipeline.prepare`, with the class names and skipped files of `known`."""
-    scanned = read_folder(tree, folder, known.task)
+    scanned = read_folder(tree, folder, DataSettings(task=known.task))
     return replace(scanned, classes=known.classes, skipped=known.skipped)
 
 
@@ -69,7 +76,7 @@ def _holds(sizes: dict[str, int], tree: Tree, folder: str) -> bool:
     return all(os.path.exists(path) and os.path.getsize(path) == n for path, n in paths.items())
 
 
-def read_folder(tree: Tree, folder: str, task: str) -> Dataset:
+def read_folder(tree: Tree, folder: str, settings: DataSettings) -> Dataset:
     tfds, path = library(), tree.path(folder)
     for name in tree.entries(folder).files:
         tree.watch(os.path.join(folder, name))
@@ -82,11 +89,15 @@ def read_folder(tree: Tree, folder: str, task: str) -> Dataset:
             f"{path} is in {info.file_format.value}. Prepare it with file_format=tfrecord."
         )
     features, supervised = dict(info.features.items()), info.supervised_keys or ()
-    ranked = [key for key in (*supervised, "label") if isinstance(key, str) and key in features]
+    ranked = [
+        key
+        for key in (*settings.target_columns, *supervised, "label", "labels")
+        if isinstance(key, str) and key in features
+    ]
     images = [key for key in (*ranked, *features) if isinstance(features[key], tfds.features.Image)]
     targets = [key for key in ranked if key not in images]
     targets += [key for key, kind in features.items() if isinstance(kind, tfds.features.ClassLabel)]
-    if not images or not targets:
+    if not images or not targets or not set(settings.target_columns) <= set(targets[:1]):
         raise InputError(f"{path} needs an image and a label, but has: {', '.join(features)}.")
     splits = {
         split: [
@@ -95,5 +106,13 @@ def read_folder(tree: Tree, folder: str, task: str) -> Dataset:
         for split, names in tree.by_split(sorted(info.splits, key=len)).items()
     }
     label = features[targets[0]]
+    if isinstance(label, tfds.features.Sequence):
+        label = label.feature
+        settings = (
+            replace(settings, task=settings.task or "multilabel")
+            if isinstance(label, tfds.features.ClassLabel)
+            else settings
+        )
     classes = label.names if isinstance(label, tfds.features.ClassLabel) else ()
-    return tfrecords.read_shards(tree, splits, task, classes, (images[:1], targets[:1]))
+    dataset = tfrecords.read_shards(tree, splits, settings, classes, (images[:1], targets[:1]))
+    return dataset.described(layout=f"A TFDS data set, with labels from the feature {targets[0]}.")

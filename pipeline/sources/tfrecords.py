@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pipeline.errors import InputError
 from pipeline.index.dataset import Dataset
-from pipeline.sources import labels, records
+from pipeline.sources import fields, records
 from pipeline.sources.listing import Listing, Window, gather
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
@@ -14,89 +14,99 @@ from pipeline.sources.tree import Tree
 log = logging.getLogger(__name__)
 
 IMAGE_KEYS = ("image/encoded", "image", "image_raw")
-LABEL_KEYS = ("image/class/label", "label", "class", "target")
+LABEL_KEYS = ("image/class/label", "label", "labels", "class", "target", "tags")
 _NAME_KEYS = ("image/class/synset", "image/class/text")
 _FILE_KEYS = ("image/filename", "file_name")
 
 
 def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     files = tree.find(r"-\d+-of-\d+$|\.tfrec(ords?)?$")
-    return read_shards(tree, tree.by_split(files), settings.task) if files else None
+    keys = IMAGE_KEYS, settings.target_columns[:1] or LABEL_KEYS
+    if files and len(settings.target_columns) > 1:
+        raise InputError("For TFRecords, --target_columns takes one feature, which may be a list.")
+    return read_shards(tree, tree.by_split(files), settings, keys=keys) if files else None
 
 
 def read_shards(
     tree: Tree,
     splits: Mapping[str, list[str]],
-    task: str,
+    settings: DataSettings,
     classes: Sequence[str] = (),
     keys: tuple[Sequence[str], Sequence[str]] = (IMAGE_KEYS, LABEL_KEYS),
 ) -> Dataset:
     """`classes` are those that the data declares; `keys` are an image's and a label's."""
-    listings = {}
+    listings, used = {}, dict[str, str]()
     for split, files in splits.items():
         if files and (of := re.search(r"-of-(\d+)", files[0])) and len(files) < int(of[1]):
             log.warning("Only %d of the %d %s shards are there.", len(files), int(of[1]), split)
-        listings[split] = gather(lambda file: _scan(tree, file, task, *keys), files)
-    if list(listings["validation"].labels) == ["number:-1:"]:  # A test split without labels.
-        listings["validation"] = Listing()
-    parts = {x: x.split(":", 2) for listing in listings.values() for x in listing.spellings()}
-    kinds, named = {kind for kind, _, _ in parts.values()}, all(name for *_, name in parts.values())
+        listings[split] = gather(
+            lambda file: _scan(tree, file, keys, settings.group_by, used), files
+        )
+    found = [label for listing in listings.values() for label in listing.spellings()]
 
     def relabelled(part: int) -> dict[str, Listing]:
-        new = {label: found[part] for label, found in parts.items()}
-        return {split: listing.relabel(new) for split, listing in listings.items()}
+        return {s: x.rename({label: label[part] for label in found}) for s, x in listings.items()}
 
-    if "values" in kinds:
-        return labels.join_values(tree.root, relabelled(1), task)
-    if classes or not named:
-        return labels.join_numbered(tree.root, relabelled(1), classes)
-    for split, listing in listings.items():
-        _check_numbers(split, [parts[label] for label in listing.labels], tree.root)
-    return labels.join(tree.root, relabelled(2))
+    is_named = all(len(target) == len(names) for target, names in found) and any(
+        x[1] for x in found
+    )
+    if is_named and not classes and settings.task != "regression":
+        for split, listing in listings.items():
+            _check_numbers(split, list(listing.labels), tree.root)
+        dataset = fields.join(tree.root, relabelled(1), settings.task)
+    else:
+        dataset = fields.join(tree.root, relabelled(0), settings.task, classes)
+    return dataset.described(
+        layout=f"TFRecords, with labels from the feature {used.get('label')}.",
+        grouped_by=(used.get("group") and f"the field {used['group']}") or "",
+    )
 
 
 def _scan(
-    tree: Tree, file: str, task: str, image_keys: Sequence[str], label_keys: Sequence[str]
+    tree: Tree,
+    file: str,
+    wanted: tuple[Sequence[str], Sequence[str]],
+    group_by: str,
+    used: dict[str, str],
 ) -> Listing:
-    """Labels are `kind:number:name`, since a record may have a number, a name or both."""
+    """Labels are (numbers, names), since a record may have either or both. It notes the keys `used`."""
     listing, keys = Listing(), None
     with Window(tree.watch(file)) as window:
         for number, features in enumerate(records.scan(window)):
-            keys = keys or [
-                next((key.encode() for key in wanted if key.encode() in features), b"")
-                for wanted in (image_keys, label_keys, _NAME_KEYS, _FILE_KEYS)
-            ]
+            if not keys:
+                present = [key.decode(errors="replace") for key in features]
+                names = [
+                    next((x for x in own if x in present), "")
+                    for own in (*wanted, _NAME_KEYS, _FILE_KEYS)
+                ]
+                names.append(fields.group_field(set(present) - set(names), group_by))
+                used |= {"label": names[1], "group": names[4]}
+                keys = [name.encode() for name in names]
             span = records.first_bytes(window, features.get(keys[0]))
             try:
-                target, name, member = (records.values(window, features.get(k)) for k in keys[1:])
+                target, name, member, group = (
+                    records.values(window, features.get(k)) for k in keys[1:]
+                )
             except IndexError:
                 raise window.damaged(min(features.values())[0]) from None
-            if not (span and target):
+            if not (span and keys[1]):
                 raise InputError(
-                    f"Record {number} of {window.path} needs an image ({', '.join(image_keys)}) "
-                    f"and a label ({', '.join(label_keys)}), but has: "
-                    f"{b', '.join(features).decode(errors='replace')}."
+                    f"Record {number} of {window.path} needs an image ({', '.join(wanted[0])}) "
+                    f"and a label ({', '.join(wanted[1])}), but has: "
+                    f"{b', '.join(features).decode(errors='replace')}. Name the label's feature "
+                    "with --target_columns."
                 )
-            first = target[0]
-            if isinstance(first, float) or (task == "regression" and isinstance(first, int)):
-                label = f"values:{labels.spell_values(target)}:"
-            elif len(target) > 1:
-                raise labels.several_labels(f"Record {number} of {window.path}")
-            elif isinstance(first, str):
-                label = f"text::{first}"
-            else:
-                label = f"number:{first}:{name[0] if name else ''}"
-            listing.add(
-                window, file, label, "".join(map(str, member[:1])) or f"record {number}", span
-            )
+            own_name = str(member[0]) if member else f"record {number}"
+            label = tuple(target), tuple(name)
+            listing.add(window, file, label, own_name, span, str(group[0]) if group else "")
     return listing
 
 
-def _check_numbers(split: str, found: list[list[str]], root: str) -> None:
+def _check_numbers(split: str, found: list[tuple[tuple, tuple]], root: str) -> None:
     """Names decide, but numbers that contradict them mean that the records were written wrongly."""
-    numbers: dict[str, str] = {}
-    for _, number, name in found:
-        if number.startswith("-") or numbers.setdefault(name, number) != number:
+    numbers: dict[str, object] = {}
+    for number, name in (pair for label in found for pair in zip(*label, strict=True)):
+        if str(number).startswith("-") or numbers.setdefault(name, number) != number:
             raise InputError(
                 f"The {split} split of {root} has the label {number} for the class {name!r}, which "
                 "is out of range or not that of its other records."

@@ -6,29 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import InputError
+from pipeline.index.dataset import Unused
+from pipeline.sources.words import SPLIT_WORDS, split_of, split_word
 from pipeline.storage.files import is_clutter
 
 # What `trainer.evaluate --output` writes. Its pictures are no images to train on.
-REPORT_FILES = frozenset(
+CLASS_REPORT = frozenset(
     "accuracy_by_class.csv confusion.csv confusion.png mistakes.csv mistakes.png".split()
 )
-TEST_WORDS = ("test", "testing", "t10k")
-# In order of preference: `test` stands in only where there is no validation split.
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation", *TEST_WORDS),
-}
+LABEL_REPORT = frozenset("scores_by_label.csv mistakes.csv mistakes.png".split())
+REPORT_FILES = CLASS_REPORT | LABEL_REPORT
+TEST_SPLIT = "it is the test split, which trainer.evaluate --split=test scores"
 
 
 class Unlabelled(InputError):
     """A source found images but no labels. This is reported if no other source finds any."""
-
-
-def split_word(name: str) -> str | None:
-    """The last word of a path that names a split, as in `imagenet1k-train-0000.tar`."""
-    known = SPLIT_WORDS["train"] + SPLIT_WORDS["validation"]
-    words = re.findall(r"t10k|[a-z]+", name.lower())
-    return next((word for word in reversed(words) if word in known), None)
 
 
 @dataclass(frozen=True)
@@ -49,6 +41,8 @@ class Tree:
         self.root, self.only = (path, "") if os.path.isdir(path) else os.path.split(path)
         self.stamps: dict[str, list[int] | None] = {}
         self.unopened: list[str] = []  # Files that were missing or forbidden.
+        self.unused: list[Unused] = []  # What the source has passed over.
+        self.unlabelled = 0  # Loose images for which no labels were found.
         self.wants_test = wants_test
         self._near: dict[str, Entries] = {}
 
@@ -60,10 +54,16 @@ class Tree:
             best = next((word for word in spellings if word in words), "")
             return [path for path, word in zip(paths, words, strict=True) if word == best]
 
-        train, validation = named((*SPLIT_WORDS["train"], None)), named(SPLIT_WORDS["validation"])
-        if self.wants_test:
-            return {"train": train or validation, "validation": named(TEST_WORDS)}
-        return {"train": train or validation, "validation": validation if train else []}
+        train, test = named((*SPLIT_WORDS["train"], None)), named(SPLIT_WORDS["test"])
+        validation = named(SPLIT_WORDS["validation"]) or test
+        scored = test if self.wants_test else validation if train else []
+        used = {*(train or validation), *scored}
+        self.unused += [
+            Unused(path, 0, TEST_SPLIT if split_of(path) == "test" else "it is of no split in use")
+            for path in paths
+            if path not in used
+        ]
+        return {"train": train or validation, "validation": scored}
 
     def path(self, relative: str) -> str:
         return os.path.join(self.root, relative)
@@ -76,9 +76,8 @@ class Tree:
     def entries(self, folder: str = "") -> Entries:
         """What a folder holds, remembered because every source asks about the top levels."""
         if folder not in self._near:
-            found = Entries([], [self.only]) if self.only and not folder else self._scan(folder)
-            kept = [n for n in found.folders if not self._is_report(os.path.join(folder, n))]
-            self._near[folder] = Entries(kept, found.files)
+            is_file = self.only and not folder
+            self._near[folder] = Entries([], [self.only]) if is_file else self._scan(folder)
         return self._near[folder]
 
     def find(self, pattern: str, folder: str = "", depth: int = 3) -> list[str]:
@@ -90,13 +89,12 @@ class Tree:
             found += self.find(pattern, os.path.join(folder, name), depth - 1)
         return found
 
-    def walk(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-        """Every file below a folder, through symbolic links but never in a circle."""
+    def walk(self, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, Entries]]:
+        """Every folder from this one down, through symbolic links but never in a circle."""
         real = os.path.realpath(self.path(folder))
-        if real in above or (above and (above[0] + os.sep).startswith(real + os.sep)):
+        if real in above or any((x + os.sep).startswith(real + os.sep) for x in above):
             return
-        entries = self._near.get(folder) or self._scan(folder)
-        yield from (os.path.join(folder, name) for name in entries.files)
+        yield folder, (entries := self._scan(folder))
         for name in entries.folders:
             yield from self.walk(os.path.join(folder, name), (*above, real))
 
@@ -113,14 +111,9 @@ class Tree:
                         files.append(entry.name)
         except PermissionError as error:
             raise InputError(f"Cannot list {self.path(folder)}: {error.strerror}.") from None
-        if REPORT_FILES.issubset(files):
+        if "mistakes.png" in files and any(x.issubset(files) for x in (CLASS_REPORT, LABEL_REPORT)):
             files = [name for name in files if name not in REPORT_FILES]
         return Entries(sorted(folders), sorted(files))
-
-    def _is_report(self, folder: str) -> bool:
-        """Whether a folder holds a report and nothing else."""
-        has_report = all(os.path.exists(self.path(f"{folder}/{name}")) for name in REPORT_FILES)
-        return has_report and self._scan(folder) == Entries([], [])
 
 
 def stamp(path: str) -> list[int] | None:

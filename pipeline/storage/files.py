@@ -16,7 +16,7 @@ _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found", "$re
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is one that operating systems and tools leave about."""
-    return name.startswith(".") or name.lower() in _CLUTTER
+    return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
 @contextlib.contextmanager

@@ -26,14 +26,15 @@ log = logging.getLogger(__name__)
 PIECE = 2**24
 WHOLE = -1
 _ATTEMPTS = 3
+_TABLES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xlsx")
 
 
 def place(url: str, settings: CacheSettings) -> Path:
     return cache.place(settings, "staged", url.rstrip("/"))
 
 
-def on_disk(url: str, settings: CacheSettings) -> Path:
-    """A local path as it is, or a copy of what is in a bucket. A CSV file brings its folder."""
+def on_disk(url: str, settings: CacheSettings, with_folder: bool = True) -> Path:
+    """A local path as it is, or a copy of what is in a bucket. A table may bring its folder."""
     if not store.is_remote(url):
         return Path(url)
     remote, name = store.open_store(url), ""
@@ -41,7 +42,7 @@ def on_disk(url: str, settings: CacheSettings) -> Path:
     if not objects and (within := store.parent_and_name(url))[1]:
         remote, name = store.open_store(within[0]), within[1]
         objects = [found] if (found := remote.find(name)) else []
-        if objects and name.lower().endswith((".csv", ".tsv")):
+        if objects and with_folder and name.lower().endswith(_TABLES):
             objects = list(remote.objects())
     if not objects:
         raise InputError(f"There is nothing at {url}.")

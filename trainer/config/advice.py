@@ -38,6 +38,7 @@ def refuse_changes(before: Settings, now: Settings, has_diverged: bool) -> None:
         )
     further = {"weights": folder, unit: f"{wanted[unit] - earlier[unit]:.10g}", "data": data.data}
     further |= {"task": data.task, "target_columns": ",".join(data.target_columns)}
+    further |= {x: wanted[x] for x in ("validation_data", "labels", "label_pattern", "group_by")}
     flags = [f"--{name}={value}" for name, value in further.items() if value]
     raise InputError(
         f"{problem} A run's length sets its schedule, so it cannot grow. Pass another --model_dir "

@@ -88,7 +88,8 @@ def inherited(given: Values, earlier: Settings, everything: bool) -> Values:
     names = {*_INHERITED, *(_OF_THE_WEIGHTS if "weights" in given else ())}
     if everything:
         names |= schema.fixed(values, *GROUPS).keys() - {"weights", "epochs", "steps"}
-    return {name: values[name] for name in names} | given
+    levels = {"pixel_range": earlier.preprocessing.pixel_range}  # It may be that there is none.
+    return {name: values[name] for name in names} | levels | given
 
 
 def resolve(
@@ -149,6 +150,7 @@ def _with_weights(values: Values, start: StartingPoint) -> Values:
     if values.get("channels", own.channels) != own.channels:
         raise InputError(f"channels is {values['channels']}, but the weights take {own.channels}.")
     names = ["image_size", "channels", "interpolation"] + ["mean", "std"] * start.keeps_statistics
+    names += ["pixel_range"] * bool(own.pixel_range)
     return {name: getattr(own, name) for name in names} | values
 
 
@@ -190,8 +192,10 @@ def _in_stored_form(values: Values) -> Values:
     values = values | {"model": recipes.load_model(values["model"]), "model_dir": model_dir(values)}
     if "steps" in values:
         del values["epochs"]
-    if "data" in values:
-        values["data"] = datasets.locate(values["data"])
+    for name in values.keys() & {"data", "validation_data"}:
+        values[name] = datasets.locate(values[name])
+    if values.keys() >= {"data", "labels"}:
+        values["labels"] = datasets.locate_labels(values["labels"], values["data"])
     if "weights" in values:
         values["shallow_until"] = 0.0  # It would skip trained blocks.
     return values

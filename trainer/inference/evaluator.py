@@ -1,5 +1,6 @@
 """Scores a split: every image exactly once, whatever the batch size and the replicas."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -35,12 +36,13 @@ class Evaluator:
         self._batches = devices.distribute(loader.scoring()) if len(loader.split) else ()
 
         def in_own_row(batch: Tensors) -> tf.Tensor:
-            """[replicas, columns, images]: summed, it holds every replica's results, in order."""
+            """[replicas, images, columns]: summed, it holds every replica's results, in order."""
             columns = score_batch(batch)
-            self._columns = list(columns)
+            self._shapes = {name: x.shape[1:].as_list() for name, x in columns.items()}
+            rows = [tf.reshape(x, [x.shape[0], -1]) for x in columns.values()]
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
             own = tf.range(devices.replicas)[:, None, None] == replica
-            return tf.where(own, tf.stack(list(columns.values())), 0.0)
+            return tf.where(own, tf.concat(rows, 1), 0.0)
 
         @tf.function(autograph=False)
         def score(batch: Tensors) -> tf.Tensor:
@@ -62,15 +64,17 @@ class Evaluator:
             if stops():
                 return {}
         if parts:
-            columns = np.concatenate(parts).swapaxes(0, 1).reshape(len(self._columns), -1)
-            self._found = dict(
-                zip(self._columns, columns[:, : len(self.loader.split)], strict=True)
-            )
+            rows = np.concatenate(parts).reshape(-1, parts[0].shape[2])[: len(self.loader.split)]
+            ends = np.cumsum([math.prod(shape) for shape in self._shapes.values()])
+            columns = zip(self._shapes.items(), np.split(rows, ends[:-1], 1), strict=True)
+            self._found = {name: x.reshape(-1, *shape) for (name, shape), x in columns}
         counted = np.flatnonzero(self._found.get("weights", ()))
-        return {"examples": len(counted)} | {
-            name: float(self._found[name][counted].mean(dtype=np.float64)) if len(counted) else None
-            for name in self.task.metrics
-        }
+        if not len(counted):
+            return {"examples": 0} | dict.fromkeys(self.task.metrics)
+        found = {name: x[counted] for name, x in self._found.items()}
+        means = {name: float(found[name].mean(dtype=np.float64)) for name in self.task.metrics}
+        totals = self.task.totals(found, self.loader.split.targets[counted])
+        return {"examples": len(counted)} | means | totals
 
     def report(self) -> Report | None:
         """On the last call."""

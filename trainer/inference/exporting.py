@@ -105,6 +105,9 @@ def describe(trained: TrainedModel) -> dict[str, Any]:
         if short_side
         else f"Stretch the whole image to {size} x {size}"
     )
+    scale = "to 8 bits"
+    if own.pixel_range:
+        scale += " (if it is not of 8 bits, linearly from pixel_range, clipping what lies outside)"
     return {
         "format": FORMAT,
         "input": {
@@ -117,7 +120,8 @@ def describe(trained: TrainedModel) -> dict[str, Any]:
             "short_side": short_side,
             "size": size,
             "interpolation": own.interpolation,
-            "rule": "Turn the image upright by its EXIF orientation, scale it to 8 bits, put white "
+            "pixel_range": list(own.pixel_range) or None,
+            "rule": f"Turn the image upright by its EXIF orientation, scale it {scale}, put white "
             f"behind transparent parts, and convert it to the input's channels. {rule}. Use an "
             f"antialiased {own.interpolation} filter, such as Pillow's. The model normalises the "
             "pixels.",

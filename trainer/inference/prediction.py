@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from pipeline.images import crops, decode
 from pipeline.runtime import machine, streams, text
 from pipeline.runtime.schema import setting
 from pipeline.runtime.threads import in_threads
+from pipeline.sources import pixels
 from pipeline.sources.tree import Tree
 from pipeline.storage import staging
 from trainer.inference.settings import InferenceSettings, batch_size
@@ -45,8 +47,8 @@ def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterato
     """For each readable file in or below `paths`, in order. `quiet` hides the progress bar."""
     if not (found := [file for path in paths for file in _files(path, settings)]):
         raise InputError("Found no image to classify.")
-    trained = open_weights(settings).for_pixels(255.0)
-    crops.check_channels(trained.preprocessing.channels, 3)
+    some = (_content(file) for file in found[:: len(found) // pixels.FILES + 1])
+    trained = open_weights(settings).for_pixels(255.0).for_files(filter(None, some))
     machine.import_tensorflow()
     import tensorflow as tf
 
@@ -60,7 +62,7 @@ def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterato
         raise InputError("None of the images can be read.")
     with streams.counting(len(found), "images", hidden=quiet) as bar:
         while batch:
-            padded = np.stack([pixels for _, pixels in batch + batch[:1] * (size - len(batch))])
+            padded = np.stack([image for _, image in batch + batch[:1] * (size - len(batch))])
             for (name, _), outputs in zip(batch, forward(padded).numpy(), strict=False):
                 yield {"file": name, **trained.task.prediction(outputs, settings.top)}
             bar.update(len(batch))
@@ -69,15 +71,24 @@ def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterato
 
 def _read(file: File, trained: TrainedModel) -> tuple[str, np.ndarray] | None:
     """It is decoded in full, so that any client of an export can get the same pixels."""
+    own = trained.preprocessing
     try:
         if os.path.getsize(file.path) > decode.MAX_BYTES:
             raise decode.Unreadable("it is larger than 2 GiB")
-        with open(file.path, "rb") as opened:
-            pixels = np.asarray(decode.decode(opened.read()))
+        image = decode.decode(Path(file.path).read_bytes(), pixel_range=own.pixel_range)
     except (decode.Unreadable, OSError) as error:
         _skip(file.name, getattr(error, "strerror", error))
         return None
-    return file.name, crops.fit(pixels, trained.preprocessing, trained.preprocessing.image_size)
+    return file.name, crops.fit(image, own, own.image_size)
+
+
+def _content(file: File) -> bytes:
+    """Nothing for a file that `_read` will report."""
+    with suppress(OSError):
+        return (
+            Path(file.path).read_bytes() if os.path.getsize(file.path) <= decode.MAX_BYTES else b""
+        )
+    return b""
 
 
 def _files(path: str, settings: PredictSettings) -> Iterator[File]:
@@ -88,18 +99,11 @@ def _files(path: str, settings: PredictSettings) -> Iterator[File]:
     elif not os.path.isdir(local):
         yield File(path, local)
     else:
-        images = [name for name in Tree(local).walk("") if _is_image(os.path.join(local, name))]
+        names = (os.path.join(at, name) for at, found in Tree(local).walk() for name in found.files)
+        images = [name for name in names if decode.is_image_file(os.path.join(local, name))]
         if not images:
             _skip(path, "it holds no images")
         yield from (File(os.path.join(path, name), os.path.join(local, name)) for name in images)
-
-
-def _is_image(path: str) -> bool:
-    if decode.has_image_name(path):
-        return True
-    with suppress(OSError), open(path, "rb") as file:
-        return decode.is_image(file.read(16))
-    return False
 
 
 def _skip(name: str, reason: object) -> None:

@@ -9,7 +9,7 @@ from pipeline.index.dataset import Split, pixel_max
 from pipeline.loading.settings import InputSettings
 from pipeline.runtime import machine, streams, text
 from pipeline.runtime.schema import optional
-from pipeline.sources import datasets
+from pipeline.sources import datasets, pixels
 from pipeline.sources.tree import REPORT_FILES
 from pipeline.storage import delivery, files
 from trainer.config.settings import DeviceSettings
@@ -48,7 +48,7 @@ def score(
     trained: TrainedModel, split: Split, skipped: list[str], settings: InferenceSettings
 ) -> tuple[Scores, Report | None]:
     """On every device of this machine. The split's targets are in the model's own terms."""
-    trained = trained.for_pixels(pixel_max(split))
+    trained = trained.for_pixels(pixel_max(split)).for_files(pixels.some_files(split))
     machine.import_tensorflow()
     from pipeline.loading.loader import Loader, Share
     from trainer.distributed import devices

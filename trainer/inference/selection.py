@@ -13,7 +13,6 @@ from pipeline.index.dataset import ArraySplit, Dataset, Split, concatenate, refu
 from pipeline.index.holdout import History
 from pipeline.runtime.schema import optional, setting
 from pipeline.sources import datasets
-from pipeline.sources.folders import OneClass
 from pipeline.sources.settings import DataSettings
 from trainer.tasks.known import TASKS
 from trainer.tasks.task import Aligned
@@ -47,34 +46,28 @@ class SelectionSettings(DataSettings):
 
 def select(settings: SelectionSettings, trained: TrainedModel) -> tuple[Aligned, list[str]]:
     """The images to score, and the names of the unreadable ones beside them."""
-    # Numbers may be classes or amounts, and are read as amounts for a model that predicts those.
-    if not (settings.task or trained.task.classes):
-        settings = replace(settings, task="regression")
-    dataset = _read(settings, wants_test=settings.split == "test")
+    # Numbers may be classes or amounts, and a cell one label or several. The model settles that.
+    if not settings.task and trained.task.name != "classification":
+        settings = replace(settings, task=trained.task.name)
+    dataset = datasets.read(settings, wants_test=settings.split == "test")
+    datasets.announce(dataset)
     if settings.split != "test":
         trained = trained.with_history(dataset)
     parts = _parts(dataset, settings, trained.history)
     split = concatenate([split for split, _ in parts])
     skipped = [name for _, names in parts for name in names]
-    refuse_if_many(skipped, len(split) + len(skipped))
+    refuse_if_many(skipped, len(split) + len(skipped), dataset.reading.fault)
     if skipped:
         log.warning("Skipping %d unreadable images, such as %s.", len(skipped), skipped[0])
     if not len(split):
         raise InputError(f"{settings.data} has no {settings.split} split with labelled images.")
     split = _without_training_images(split, trained, settings.split)
-    channels = split.images.shape[3] if isinstance(split, ArraySplit) else 3
-    crops.check_channels(trained.preprocessing.channels, channels)
+    if isinstance(split, ArraySplit):  # Files are checked as they are decoded.
+        crops.check_channels(trained.preprocessing.channels, split.images.shape[3])
     if dataset.task != trained.task.name:
         theirs = TASKS[dataset.task].of(dataset)
         raise InputError(f"The model predicts {trained.task}, but the data has {theirs}.")
     return trained.task.align(dataset, split, settings.class_names), skipped
-
-
-def _read(settings: SelectionSettings, wants_test: bool) -> Dataset:
-    try:
-        return datasets.read(settings, wants_test)
-    except OneClass as only:
-        return only.dataset
 
 
 def _parts(
@@ -86,7 +79,7 @@ def _parts(
         dataset = holdout.divide(dataset, datasets.held_out(dataset, share, history))
     train, validation = ((split, dataset.skipped[name]) for name, split in dataset.splits.items())
     if settings.split == "all":
-        other = _read(settings, wants_test=True)
+        other = datasets.read(settings, wants_test=True)
         # Where there is no other, the test split has already stood in for one.
         is_new = len(other.validation) and not any(
             np.array_equal(other.validation.hashes(), split.hashes())

@@ -3,12 +3,14 @@
 import collections
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.sources import imagenet
+from pipeline.index.dataset import Dataset, Split, renumber
+from pipeline.sources import imagenet, spreadsheet
 from pipeline.sources.labels import canonical
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,35 @@ def match(theirs: Sequence[str], ours: Sequence[str]) -> list[int | None]:
     counts = collections.Counter(our_keys)
     loose = {key: index for index, key in enumerate(our_keys) if counts[key] == 1}
     return [loose.get(k) if i is None else i for i, k in zip(found, their_keys, strict=True)]
+
+
+def head_for(
+    ours: Sequence[str],
+    theirs: Sequence[str],
+    head: tuple[np.ndarray, np.ndarray],
+    same_images: bool,
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """A head for the classes `ours`, from one for `theirs`, if that knows any of them."""
+    columns = match(ours, theirs)
+    known = len(columns) - columns.count(None)
+    # Numbers may stand for anything, so they count only where the data is the weights' own.
+    is_own = same_images or known == len(theirs)
+    if not known or (numbered(ours) and not is_own):
+        return None
+    log.info("The head keeps the %d of %d classes that it knows.", known, len(columns))
+    # A new class starts as the average one: at zero it might outscore all the others.
+    picks = [-1 if column is None else column for column in columns]
+    kernel, bias = (np.concatenate([x, x.mean(-1, keepdims=True)], -1) for x in head)
+    return kernel[:, picks], bias[picks]
+
+
+def align_split(
+    dataset: Dataset, split: Split, ours: tuple[str, ...], names: str
+) -> tuple[tuple[str, ...], Split, bool]:
+    """`align`, with the split's targets in terms of the model's classes."""
+    used = np.flatnonzero(dataset.counts(split)).tolist()
+    ours, indices, by_number = align(dataset.classes, ours, used, names)
+    return ours, replace(split, targets=renumber(split.targets, indices)), by_number
 
 
 def align(
@@ -109,11 +140,9 @@ def _named(numbers: tuple[str, ...], given: str, is_model: bool) -> tuple[str, .
     """The names of numbered classes. The data may have only some of those that are listed."""
     try:
         is_list = "," in given and not Path(given[:255]).is_file()
-        lines = given.split(",") if is_list else Path(given).read_text("utf-8-sig").splitlines()
+        lines = given.split(",") if is_list else spreadsheet.read_text(given)[0].splitlines()
     except OSError as error:
         raise InputError(f"Cannot read {given}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
     names = tuple(filter(None, map(str.strip, lines)))
     if len(names) == len(numbers):
         return names

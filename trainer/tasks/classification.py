@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from pipeline.index.dataset import Dataset, Split
+from pipeline.index.dataset import Dataset, Split, TaskName
 from pipeline.runtime import lazy
 from pipeline.runtime.schema import Values
 from trainer.config.settings import LossSettings
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
 else:
     keras, tf = lazy.Module("keras"), lazy.Module("tensorflow")
 
-log = logging.getLogger(__name__)
-
 FAST_UP_TO = 100_000
 
 
@@ -34,7 +31,7 @@ FAST_UP_TO = 100_000
 class Classification:
     classes: tuple[str, ...]
 
-    name: ClassVar[str] = "classification"
+    name: ClassVar[TaskName] = "classification"
     metrics: ClassVar[tuple[str, ...]] = ("loss", "top1", "top5")
     output_name: ClassVar[str] = "probabilities"
     has_report: ClassVar[bool] = True
@@ -86,27 +83,21 @@ class Classification:
             "confidence": tf.reduce_max(tf.nn.softmax(outputs), 1),
         }
 
+    def totals(self, found: dict[str, np.ndarray], targets: np.ndarray) -> Scores:
+        return {}
+
+    def first_bias(self, dataset: Dataset) -> None:
+        return None
+
     def report(self, renderer: Renderer, found: dict[str, np.ndarray]) -> ClassReport:
         return ClassReport(self.classes, renderer, found)
 
     def head_from(self, other: Task, head: Head, same_images: bool) -> Head | None:
-        columns = class_names.match(self.classes, other.classes)
-        known = len(columns) - columns.count(None)
-        # Numbers may stand for anything, so they count only where the data is the weights' own.
-        is_own = same_images or known == other.outputs
-        if not known or (class_names.numbered(self.classes) and not is_own):
-            return None
-        log.info("The head keeps the %d of %d classes that it knows.", known, len(columns))
-        # A new class starts as the average one: at zero it might outscore all the others.
-        picks = [-1 if column is None else column for column in columns]
-        kernel, bias = (np.concatenate([x, x.mean(-1, keepdims=True)], -1) for x in head)
-        return kernel[:, picks], bias[picks]
+        return class_names.head_for(self.classes, other.classes, head, same_images)
 
     def align(self, dataset: Dataset, split: Split, names: str) -> Aligned:
-        used = np.unique(split.targets).tolist()
-        ours, indices, by_number = class_names.align(dataset.classes, self.classes, used, names)
-        targets = np.array(indices, np.int32)[split.targets]
-        return Aligned(Classification(ours), replace(split, targets=targets), by_number)
+        ours, split, by_number = class_names.align_split(dataset, split, self.classes, names)
+        return Aligned(Classification(ours), split, by_number)
 
     def prediction(self, outputs: np.ndarray, top: int) -> dict[str, Any]:
         odds = np.exp(outputs - outputs.max(), dtype=np.float64)

@@ -4,10 +4,13 @@ import dataclasses
 from typing import Any
 
 from trainer.tasks.classification import Classification
+from trainer.tasks.multilabel import Multilabel
 from trainer.tasks.regression import Regression
 from trainer.tasks.task import Scores, Task
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Regression)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, Multilabel, Regression)
+}
 
 
 def stored(metadata: dict[str, Any]) -> Task:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.index.dataset import Dataset, Split
+from pipeline.index.dataset import Dataset, Split, TaskName
 from pipeline.runtime import lazy
 from pipeline.runtime.schema import Values
 from trainer.config.settings import LossSettings
@@ -32,7 +32,7 @@ class Regression:
     target_mean: tuple[float, ...]
     target_std: tuple[float, ...]
 
-    name: ClassVar[str] = "regression"
+    name: ClassVar[TaskName] = "regression"
     metrics: ClassVar[tuple[str, ...]] = ("loss", "mse", "mae")
     output_name: ClassVar[str] = "values"
     has_report: ClassVar[bool] = False
@@ -78,6 +78,12 @@ class Regression:
 
     def score(self, outputs: tf.Tensor, targets: tf.Tensor) -> Metrics:
         return self._errors(outputs, targets)[1]
+
+    def totals(self, found: dict[str, np.ndarray], targets: np.ndarray) -> Scores:
+        return {}
+
+    def first_bias(self, dataset: Dataset) -> None:
+        return None
 
     def report(self, renderer: Renderer, found: dict[str, np.ndarray]) -> None:
         return None

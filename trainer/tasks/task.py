@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 import numpy as np
 from PIL import Image
 
-from pipeline.index.dataset import Dataset, Split
+from pipeline.index.dataset import Dataset, Split, TaskName
 from pipeline.runtime.schema import Values
 from trainer.config.settings import LossSettings
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from pipeline.loading.render import Renderer
 
-    Metrics = dict[str, tf.Tensor]  # float32 [batch] each.
+    Metrics = dict[str, tf.Tensor]  # float32 [batch] each. `Task.score` may add [batch, n].
 
 Scores = dict[str, Any]  # `examples`, and each metric's mean, which is None without examples.
 Head = tuple[np.ndarray, np.ndarray]  # The last layer's kernel [features, outputs] and bias.
@@ -60,7 +60,7 @@ class Report(Protocol):
 class Task(Protocol):
     """A frozen dataclass, whose fields a checkpoint stores. It imports TensorFlow lazily."""
 
-    name: ClassVar[str]  # As `--task` and `Dataset.task` have it.
+    name: ClassVar[TaskName]  # As `--task` and `Dataset.task` have it.
     metrics: ClassVar[tuple[str, ...]]  # `loss` comes first.
     output_name: ClassVar[str]  # Of an export.
     has_report: ClassVar[bool]
@@ -96,6 +96,12 @@ class Task(Protocol):
 
     def score(self, outputs: tf.Tensor, targets: tf.Tensor) -> Metrics:
         """Validation's `metrics`, and whatever else `report` needs for each image."""
+
+    def totals(self, found: dict[str, np.ndarray], targets: np.ndarray) -> Scores:
+        """The scores that are no means, from what `score` found for each of these examples."""
+
+    def first_bias(self, dataset: Dataset) -> np.ndarray | None:
+        """What a new head's bias starts as, if not as the model has it."""
 
     def report(self, renderer: Renderer, found: dict[str, np.ndarray]) -> Report | None:
         """From what `score` found for each example of the renderer's split."""

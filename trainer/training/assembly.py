@@ -116,6 +116,8 @@ def assemble(
             memory.check_host(model, settings, replicas.replicas, replicas.cluster.size)
         averaged = _model(settings, task, replicas) if settings.optimizer.ema_decay else None
         step = Step(model, task, settings, replicas.strategy, averaged)
+    if (bias := task.first_bias(dataset)) is not None:
+        model.head.bias.assign(bias.astype("float32"))
     if trained:
         transfer.start_from(model, trained, task, trained.has_seen(dataset.train))
     scored = averaged or model

@@ -57,8 +57,8 @@ class Request:
     def open_data(self, earlier: Record) -> tuple[Division, TrainedModel | None]:
         """The run's data, and the weights that a new run starts from."""
         data, shared = self.data, self._retry()
-        if earlier and earlier["settings"]["task"] == "regression":
-            data = replace(data, task=data.task or "regression")
+        if earlier and earlier["settings"]["task"] != "classification":
+            data = replace(data, task=data.task or earlier["settings"]["task"])
         whole = datasets.open_whole(data, self.arrays)
         train, validation = (
             replace(split, retry=shared) if isinstance(split, FileSplit) else split

@@ -25,7 +25,15 @@ from trainer.training.request import Request
 
 log = logging.getLogger(__name__)
 
-_LOCAL_SETTINGS = ("data", "cache_dir", "model_dir", "strategy", "join_timeout")
+_LOCAL_SETTINGS = (
+    "data",
+    "validation_data",
+    "labels",
+    "cache_dir",
+    "model_dir",
+    "strategy",
+    "join_timeout",
+)
 
 
 def start(request: Request) -> Scores:

@@ -36,6 +36,9 @@ class WeightsSettings(CacheSettings):
         at_least=0,
         at_most=1,
     )
+    pixel_range: tuple[float, ...] = optional(
+        (), "LOW,HIGH: black and white in image files that are not of 8 bits. By default its own."
+    )
 
 
 def locate(source: str) -> str:
@@ -52,7 +55,10 @@ def open_weights(settings: WeightsSettings) -> TrainedModel:
     size = settings.image_size or own.image_size
     check_size(trained.network, own.image_size, size)
     crop = own.center_crop if settings.center_crop < 0 else settings.center_crop
-    return replace(trained, preprocessing=replace(own, image_size=size, center_crop=crop))
+    levels = settings.pixel_range or own.pixel_range
+    return replace(
+        trained, preprocessing=replace(own, image_size=size, center_crop=crop, pixel_range=levels)
+    )
 
 
 def load(source: str, settings: CacheSettings) -> TrainedModel:

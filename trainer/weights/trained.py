@@ -1,5 +1,7 @@
 """A trained model, and all that using it takes."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -12,6 +14,7 @@ from pipeline.index.holdout import History
 from pipeline.loading import survey
 from pipeline.runtime import schema
 from pipeline.runtime.schema import Values
+from pipeline.sources import pixels
 from trainer.config.defaults import StartingPoint
 from trainer.config.networks import Network
 from trainer.runs.checkpoint import Checkpoint
@@ -19,6 +22,8 @@ from trainer.runs.division import recover_history
 from trainer.runs.folder import Record
 from trainer.tasks import known
 from trainer.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 # The settings that a checkpoint keeps of how its run cropped and flipped.
 CROPS = ("crop", "flip", "min_crop_area", "crop_padding", "image_size")
@@ -86,6 +91,19 @@ class TrainedModel:
         mean, std = (tuple(factor * x for x in part) for part in (own.mean, own.std))
         return replace(self, pixel_max=wanted, preprocessing=replace(own, mean=mean, std=std))
 
+    def for_files(self, files: Iterable[bytes]) -> Self:
+        """A model that has only seen 8 bits gets the range of these files, if their type is no guide.
+
+        One that was trained on nearly black images has seen such files as their type scales them.
+        """
+        own = self.preprocessing
+        found = () if own.pixel_range or max(own.std) < 8 else pixels.measure(files)
+        low, high = min(found, default=0), max(found, default=1)
+        if low >= 0 and any(white / 8 < high <= white for white in (1, 65535)):
+            return self
+        log.info("The images are not of 8 bits. %s", pixels.describe(found))
+        return replace(self, preprocessing=replace(own, pixel_range=found))
+
     def starting_point(self, dataset: Dataset) -> StartingPoint:
         """What a run on `dataset` takes over from this model."""
         wanted = pixel_max(dataset.train)
@@ -98,6 +116,7 @@ class TrainedModel:
             or not survey.is_wide(dataset.train)
         )
         own = (self.for_pixels(wanted) if is_scalable else self).preprocessing
+        own = own if self.has_seen(dataset.train) else replace(own, pixel_range=())
         return StartingPoint(self.network, own, is_scalable, self.crops if keeps_crops else {})
 
 

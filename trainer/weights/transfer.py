@@ -55,7 +55,9 @@ def _head(
         if head := task.head_from(trained.task, (kernel, bias), same_images):
             return dict(zip(weights, head, strict=True))
     log.info("The data's targets are not those of the weights, so the head is new.")
-    return {name: np.zeros(weight.shape, np.float32) for name, weight in weights.items()}
+    return dict(
+        zip(weights, (np.zeros(model.head.kernel.shape), model.head.bias.numpy()), strict=True)
+    )
 
 
 def _assign(model: Model, arrays: Mapping[str, np.ndarray]) -> None:

@@ -7,7 +7,7 @@ from pipeline.images import augment, decode, mixing
 from tests import support
 from tests.pipeline.loading.test_loader import joined, loader
 
-PHOTO = decode.decode(support.examples(2)[3][2]).resize((64, 64))
+PHOTO = decode.to_pillow(decode.decode(support.examples(2)[3][2])).resize((64, 64))
 
 
 def affine(*inverse):

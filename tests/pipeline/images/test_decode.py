@@ -10,11 +10,11 @@ from pipeline.images import decode, jpeg
 from tests import support
 from tests.pipeline.loading.test_loader import loader
 
-PHOTO = decode.decode(support.examples(2)[3][2])
+PHOTO = decode.to_pillow(decode.decode(support.examples(2)[3][2]))
 
 
 def rgb(data):
-    return np.asarray(decode.decode(data).convert("RGB"), float)
+    return np.asarray(decode.to_pillow(decode.decode(data)).convert("RGB"), float)
 
 
 def shared_images():
@@ -52,7 +52,7 @@ def test_training_sees_every_shared_format_as_scoring_does(tmp_path):
     found = np.empty((1, 24, 24, 3), np.uint8)
     for example in samples:
         train.renderer.training(samples[:1], np.array([example]), found)
-        image = decode.decode(train.split.read(example)).convert("RGB")
+        image = decode.to_pillow(decode.decode(train.split.read(example))).convert("RGB")
         if max(image.size) / min(image.size) < 1.1 or max(image.size) / min(image.size) > 4 / 3:
             w, h = (min(a, round(b * 4 / 3)) for a, b in (image.size, image.size[::-1]))
             left, top = (image.width - w) // 2, (image.height - h) // 2
@@ -100,7 +100,7 @@ def test_depths_and_transparency(image, format, level):
     assert (rgb(support.encode(image, format)) == level).all()
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "JPEG2000"])
 def test_a_truncated_file_never_passes(format):
     data = support.encode(PHOTO, format)
     for length in (0, 3, 30, len(data) // 2, len(data) - 300):

@@ -1,14 +1,18 @@
 import io
+import re
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
+from pipeline.errors import InputError
 from pipeline.index import holdout
 from pipeline.index.holdout import History
-from pipeline.sources import datasets
+from pipeline.sources import datasets, prepared
 from pipeline.sources.settings import DataSettings
 from tests import layouts, support
+from tests.collection import Collection
 
 
 def choose(hashes, strata, share=0.1, history=None):
@@ -90,3 +94,63 @@ def test_an_image_has_one_hash_in_every_layout(tmp_path):
         for name, write in (layouts.NAMED | layouts.NUMBERED).items()
     }
     assert [len(set(hashes)) for hashes in found] == [15]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_groups_and_copies_are_never_parted(seed):
+    random = np.random.default_rng(seed)
+    hashes, groups = (random.integers(0, most, 600).astype(np.uint64) for most in (5000, 200))
+    strata = np.where(groups % 10 == 3, 2, random.integers(0, 2, 600))
+    history = holdout.History(np.unique(hashes[:10]))
+    held = holdout.choose_groups(hashes, strata, groups, 0.2, history)
+    assert not set(hashes[held]) & set(hashes[~held]) and set(groups[held]) & set(
+        groups[~held]
+    ) <= {0}
+    assert 50 < held.sum() < 200 and set(strata[held]) == {0, 1, 2} and not held[:10].any()
+
+
+def patients(column="patient_id"):
+    d = Collection()
+    rows = enumerate(d.add("p{i}_{n}.jpg", (20, 20, 20)))
+    d.text("t.csv", f"file,label,{column}", (f"{p},{c},P{n % 20}" for n, (p, c, _) in rows))
+    return d.root
+
+
+def sides(data, **settings):
+    dataset = datasets.open_dataset(DataSettings(data=str(data), **settings))
+    return [
+        {re.search(r"p(\d+)_", x.name(n))[1] for n in range(len(x))}
+        for x in dataset.splits.values()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "group_by"),
+    [("Patient ID", ""), ("lesion", ""), ("farm", "farm"), ("farm", r"p(\d+)_")],
+)
+def test_a_column_or_a_pattern_gives_the_groups(column, group_by, caplog):
+    train, validation = sides(patients(column), group_by=group_by)
+    assert (len(train), len(validation)) == (18, 2) and "the hold-out parts no group" in caplog.text
+
+
+def test_grouping_can_be_turned_off_but_not_misspelt():
+    train, validation = sides(patients(), group_by="none")
+    assert train & validation
+    with pytest.raises(InputError, match="--group_by=patent names no column"):
+        sides("d", group_by="patent")
+
+
+def test_groups_survive_records_and_prepare(tmp_path):
+    root = patients()
+    rows = [
+        {
+            "image": {"bytes": x.read_bytes(), "path": x.name},
+            "label": n % 2,
+            "patient_id": x.name[:3],
+        }
+        for n, x in enumerate(sorted(root.glob("*.jpg")))
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "x.parquet")
+    prepared.prepare(prepared.PrepareSettings(data=str(root), output="out", holdout=0))
+    for data in (tmp_path, "out"):
+        assert list(map(len, sides(data))) == [18, 2]

@@ -1,4 +1,6 @@
 import gzip
+import os
+import pickle
 import struct
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from pipeline.errors import InputError
 from pipeline.sources import datasets
 from pipeline.sources.settings import DataSettings
 from tests import support
+from tests.collection import picture
 
 X, Y = support.fashion(10)
 
@@ -118,3 +121,96 @@ def test_an_npz_without_validation_gets_a_holdout():
 def test_the_real_mnist():
     dataset = datasets.read(DataSettings(data=str(support.shared("mnist"))))
     assert (len(dataset.train), len(dataset.validation), dataset.outputs) == (60_000, 10_000, 10)
+
+
+COLOUR = np.stack([np.asarray(picture(n).resize((32, 32))) for n in range(30)])
+
+
+def read(path="d", **settings):
+    return datasets.read(DataSettings(data=path, **settings))
+
+
+@pytest.mark.parametrize("names", ["{}_images {}_labels", "X_{} Y_{}", "{}X {}Y"])
+def test_other_usual_names_of_arrays(names):
+    arrays = {}
+    for split, count in (("train", 30), ("validation", 20), ("test", 10)):
+        arrays |= dict(
+            zip(names.format(split, split).split(), (X[:count], Y[:count, None]), strict=True)
+        )
+    np.savez("d.npz", **arrays)
+    for name, array in arrays.items():
+        Path("d").mkdir(exist_ok=True)
+        np.save(f"d/{name}.npy", array)
+    for dataset in (read("d.npz"), read()):
+        assert (len(dataset.train), len(dataset.validation), dataset.reading.unused[0].images) == (
+            30,
+            20,
+            10,
+        )
+
+
+@pytest.mark.parametrize("coarse", [b"", b"\1"])
+def test_binary_batches(coarse):
+    for name, rows in (
+        ("data_batch_1", slice(20)),
+        ("data_batch_2", slice(20, 30)),
+        ("test_batch", slice(4)),
+    ):
+        planes = COLOUR[rows].transpose(0, 3, 1, 2)
+        records = (coarse + bytes([k]) + x.tobytes() for x, k in zip(planes, Y[rows], strict=True))
+        support.write(Path(f"d/inner/{name}.bin"), b"".join(records))
+    Path("d/inner", "fine_label_names.txt" if coarse else "batches.meta.txt").write_text(
+        "c\nb\na\n\n"
+    )
+    dataset = read()
+    assert (dataset.train.images == COLOUR).all() and (dataset.train.targets == Y).all()
+    assert (dataset.classes, len(dataset.validation)) == (("c", "b", "a"), 4)
+    os.truncate("d/inner/data_batch_2.bin", 5000)
+    with pytest.raises(InputError, match=r"data_batch_2\.bin is damaged"):
+        read()
+
+
+def test_a_pickle_is_never_opened():
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("opened",)
+
+    support.write(Path("d/data_batch_1"), pickle.dumps(Trap(), 2))
+    with pytest.raises(InputError, match=r"is a pickle.*binary version"):
+        read()
+    assert not Path("opened").exists()
+
+
+@pytest.mark.parametrize(
+    ("images", "header", "row"),
+    [
+        (X[..., None], "label,{names}", lambda x, k: [k, *x.ravel()]),
+        (X[..., None], "", lambda x, k: [k, *x.ravel()]),
+        (X[..., None], "", lambda x, k: [*x.ravel(), k]),
+        (X[..., None], "id,{names},kind", lambda x, k: [7, *x.ravel(), "abc"[k]]),
+        (X[..., None], "emotion,pixels", lambda x, k: [k, " ".join(map(str, x.ravel()))]),
+        (COLOUR, "{names},label", lambda x, k: [*x.ravel(), k]),
+        (COLOUR, "{names},label", lambda x, k: [*x.transpose(2, 0, 1).ravel(), k]),
+    ],
+)
+def test_rows_of_pixels(images, header, row):
+    names = ",".join(f"pixel{n}" for n in range(images[0].size))
+    lines = [",".join(map(str, row(x, k))) for x, k in zip(images, Y, strict=True)]
+    support.write(Path("d/train.csv"), "\n".join([header.format(names=names), *lines]).encode())
+    Path("d/test.csv").write_text(f"{names}\n{','.join(map(str, images[0].ravel()))}\n")
+    dataset = read()
+    assert (dataset.train.images == images).all() and (dataset.train.targets == Y).all()
+    assert list(dataset.reading.unused) == [("test.csv", 1, "it has no labels")]
+
+
+def test_rows_of_pixels_with_a_column_of_splits():
+    usage = ["Training"] * 4 + ["PublicTest", "PrivateTest"]
+    rows = (
+        f"{k},{' '.join(map(str, x.ravel()))},{usage[n % 6]}"
+        for n, (x, k) in enumerate(zip(X, Y, strict=True))
+    )
+    Path("d.csv").write_text("\n".join(["emotion,pixels,Usage", *rows]))
+    assert (len(read("d.csv").train), len(read("d.csv").validation)) == (20, 10)
+    Path("d.csv").write_text(Path("d.csv").read_text() + "\n1,0 0 0,Training")
+    with pytest.raises(InputError, match="row 31: some pixels are missing"):
+        read("d.csv")

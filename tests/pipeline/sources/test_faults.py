@@ -1,15 +1,13 @@
-"""A disk that fails for a while, files that change, and labels that cannot be used."""
+"""A disk that fails for a while, and files that change."""
 
 import errno
 import os
 import shutil
 import threading
 
-import pyarrow.parquet
 import pytest
-import tensorflow as tf
 
-from pipeline.errors import InputError, ReadFailure
+from pipeline.errors import ReadFailure
 from pipeline.sources import cached, datasets, listing, prepared
 from pipeline.sources.settings import DataSettings
 from pipeline.storage import retry
@@ -96,56 +94,3 @@ def test_a_stored_index_remembers_no_failure_and_no_old_length(tmp_path, failing
     first.write_bytes(content + b"more")
     with pytest.raises(ReadFailure, match="length has changed"):
         train.read(0)
-
-
-def write_records(folder, labels):
-    image, kinds = support.examples(1)[0][2], tf.train
-    folder.mkdir()
-    with tf.io.TFRecordWriter(str(folder / "train.tfrecord")) as writer:
-        for label in labels:
-            name, kind = {
-                int: ("int64_list", kinds.Int64List),
-                float: ("float_list", kinds.FloatList),
-                bytes: ("bytes_list", kinds.BytesList),
-            }[type(label[0])]
-            features = {
-                "image": kinds.Feature(bytes_list=kinds.BytesList(value=[image])),
-                "label": kinds.Feature(**{name: kind(value=label)}),
-            }
-            example = kinds.Example(features=kinds.Features(feature=features))
-            writer.write(example.SerializeToString())
-    return folder
-
-
-def write_parquet(folder, labels):
-    folder.mkdir()
-    table = pyarrow.table({"image": [support.examples(1)[0][2]] * len(labels), "labels": labels})
-    pyarrow.parquet.write_table(table, folder / "train.parquet")
-    return folder
-
-
-@pytest.mark.parametrize("write", [write_records, write_parquet])
-@pytest.mark.parametrize(
-    "labels",
-    [[[0], [1, 2]], [[0, 3], [1, 2]], [[b"cat"], [b"cat", b"dog"]], [[1.0, 1.0], [0.0, 1.0]]],
-)
-def test_several_labels_an_image_are_refused(tmp_path, write, labels):
-    with pytest.raises(InputError, match="several labels"):
-        read(write(tmp_path / "data", labels))
-
-
-@pytest.mark.parametrize("write", [write_records, write_parquet])
-def test_lists_of_amounts_are_read_whole(tmp_path, write):
-    for labels, task in (([[0, 300], [1, 2]], "regression"), ([[0.5, 3.0], [1.0, 2.0]], "")):
-        assert (
-            read(write(tmp_path / f"for {task}", labels), task=task).train.targets.tolist()
-            == labels
-        )
-
-
-@pytest.mark.parametrize("member", [("x.cls", b"1 5"), ("x.json", b'{"label": [1, 5]}')])
-def test_several_labels_in_a_webdataset_are_refused(tmp_path, member):
-    image = support.examples(1)[0][2]
-    support.write(tmp_path / "train-0.tar", layouts.tar([("x.jpg", image), member]))
-    with pytest.raises(InputError, match="several labels"):
-        read(tmp_path)

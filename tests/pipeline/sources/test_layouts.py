@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from pipeline.errors import InputError
-from pipeline.sources import cached, datasets, imagenet, listing, records, tars, tfds
+from pipeline.sources import cached, datasets, imagenet, listing, records, tar_format, tfds
 from pipeline.sources.settings import DataSettings
 from tests import layouts, support
 
@@ -221,7 +221,7 @@ def test_tar_members_are_those_that_tarfile_finds(seed, tmp_path):
     ]
     path = support.write(tmp_path / "x.tar", layouts.tar(members, 1 + seed % 2))
     with listing.Window(str(path)) as window, tarfile.open(path) as archive:
-        assert list(tars.members(window, 0, window.size)) == [
+        assert list(tar_format.members(window, 0, window.size)) == [
             (m.name, m.offset_data, m.size) for m in archive
         ]
 

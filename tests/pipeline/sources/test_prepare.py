@@ -58,8 +58,7 @@ def test_small_arrays_and_their_values_lose_nothing():
         dataset.validation
     ):
         assert (
-            value == y[int(number)] + 0.5
-            and (np.asarray(decode.decode(data)) == x[int(number)]).all()
+            value == y[int(number)] + 0.5 and (decode.decode(data)[..., 0] == x[int(number)]).all()
         )
 
 

@@ -14,6 +14,8 @@ from pipeline.sources import datasets, prepared
 from pipeline.sources.settings import DataSettings
 from tests import support
 from trainer import evaluate
+from trainer.inference import exporting
+from trainer.weights import opening
 
 STORED = support.ROOT / "tests" / "stored"
 USUAL = {"data": "images", "holdout": 0.25, "steps": 6, "histogram_freq": 0, "eval_freq": 0}
@@ -81,8 +83,20 @@ def test_format_1_prepared_data_opens():
     dataset = datasets.read(DataSettings(data=str(STORED / "prepared-1")))
     assert (dataset.classes, len(dataset.train), len(dataset.validation)) == (support.CLASSES, 6, 3)
     assert sorted(dataset.train.targets) == [0, 0, 1, 1, 2, 2]
-    assert all(min(decode.decode(dataset.train.read(n)).size) == 16 for n in range(6))
+    assert all(min(decode.decode(dataset.train.read(n)).shape[:2]) == 16 for n in range(6))
     result = trainer.train(support.config(data=STORED / "prepared-1"))
     assert (
         result["examples"] == support.scores(weights="run", data=STORED / "prepared-1")["examples"]
     )
+
+
+def test_what_was_stored_at_format_2_opens(unbroken):
+    shutil.copytree(STORED / "format-2", "two")
+    result = trainer.train(trainer.load_config(model_dir="two/run", model=support.TINY, **USUAL))
+    assert result["loss"] == pytest.approx(
+        json.loads(Path("two/unbroken.json").read_text())["loss"], rel=1e-3
+    )
+    assert support.scores(weights="two/run", data="two/prepared")["examples"] == result["examples"]
+    before = json.loads(Path("two/model.keras.json").read_text())
+    now = exporting.describe(opening.load("two/run", DataSettings()))
+    assert now == before | {"resize": before["resize"] | {"pixel_range": None}}

@@ -78,9 +78,8 @@ def test_unclear_tables_are_refused_with_the_cause(text, message):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_other_encodings_are_named(encoding):
-    with pytest.raises(InputError, match="CSV UTF-8"):
-        read("f,label\nb é,dog", encoding)
+def test_other_encodings_give_the_same_names(encoding):
+    assert read("f,label\nb é,bête\na,dog", encoding) == (("bête", "dog"), [0, 1], [])
 
 
 def test_a_list_of_bare_names_does_not_hide_class_folders():

@@ -1,0 +1,1 @@
+"""Labels for image files, from the evidence around them: tables, folders and names."""

@@ -1,0 +1,172 @@
+"""Opens the tables near the images, and sorts them into sheets and the rest."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pipeline.errors import InputError
+from pipeline.images import decode
+from pipeline.sources import words
+from pipeline.sources.evidence import columns, joins, sheets, table
+from pipeline.sources.evidence.folders import Folders
+from pipeline.sources.evidence.inventory import Folder, Inventory, spread, suffix_of
+from pipeline.sources.evidence.sheets import Sheet
+from pipeline.sources.evidence.table import Table
+from pipeline.sources.settings import DataSettings
+
+_GUESSES = frozenset("submission submissions predictions prediction preds guesses mistakes".split())
+
+
+@dataclass
+class Tables:
+    """`guesses` are a model's answers, or a form for them. `rest` are not about the images."""
+
+    sheets: list[Sheet] = field(default_factory=list)
+    guesses: list[Sheet] = field(default_factory=list)
+    rest: list[Table] = field(default_factory=list)
+
+
+def open_all(inventory: Inventory, named: str) -> list[Table]:
+    """Also adds to the inventory the images that they list elsewhere. `named` is the user's."""
+    found = []
+    for file in inventory.tables:
+        if suffix_of(file) == ".parquet" and not inventory.images and file != named:
+            continue
+        try:
+            opened = [x for x in table.open_tables(inventory.tree, file) if x.head]
+        except InputError:
+            # Any .txt or .json file may be mere notes, but a table may not hide behind a fault.
+            own = set(words.words(os.path.basename(file)))
+            if (
+                file == named
+                or suffix_of(file) not in (".txt", ".json")
+                or own & {"labels", "metadata", "train"}
+            ):
+                raise
+            continue
+        found += opened
+    known = set(inventory.images) if found else set()
+    for place, opened_table in enumerate(found):
+        if (column := _column_from_elsewhere(opened_table, inventory, known)) is not None:
+            opened_table.head += opened_table.rest
+            paths = (
+                _written(opened_table, row[column])
+                for _, row in opened_table.head
+                if column < len(row)
+            )
+            new = [x for x in dict.fromkeys(paths) if _is_elsewhere(x, inventory, known)]
+            inventory.images += new
+            known.update(new)
+            for folder in {os.path.dirname(path) for path in new}:
+                inventory.tree.watch(folder)
+            found[place] = Table(
+                opened_table.file,
+                iter(opened_table.head),
+                opened_table.header,
+                opened_table.part,
+                opened_table.encoding,
+            )
+    return found
+
+
+def _written(opened: Table, cell: str) -> str:
+    return os.path.normpath(os.path.join(os.path.dirname(opened.file), cell.replace("\\", "/")))
+
+
+def _is_elsewhere(path: str, inventory: Inventory, known: set[str]) -> bool:
+    full = inventory.tree.path(path)
+    return (
+        os.path.relpath(full, inventory.tree.root) not in known
+        and path not in known
+        and os.path.isfile(full)
+    )
+
+
+def _column_from_elsewhere(opened: Table, inventory: Inventory, known: set[str]) -> int | None:
+    """That of paths which exist as they are written, but which the inventory lacks."""
+    for _, row in opened.head[:30]:
+        for column, cell in enumerate(row):
+            if (
+                ("/" in cell or decode.has_image_name(cell))
+                and len(cell) < 4096
+                and "\0" not in cell
+            ):
+                path = _written(opened, cell)
+                if _is_elsewhere(path, inventory, known) and decode.is_image_file(
+                    inventory.tree.path(path)
+                ):
+                    return column
+    return None
+
+
+def sort(
+    opened: list[Table], inventory: Inventory, folders: Folders, settings: DataSettings, named: str
+) -> Tables:
+    """A column of mere numbers is first tried as a key, and only then as the images' names."""
+    found, count = Tables(), len(inventory.images)
+    opened = _of_sidecars(inventory, folders, settings) + opened
+    if not (opened and count):
+        return Tables(rest=opened)
+    reader = sheets.Reader(inventory, folders.splits, folders.asides != "")
+    image_columns = {id(x): reader.image_column(x) for x in opened}
+    top = Folder.holding(inventory.images) if None in image_columns.values() else None
+    for unmistakable in (True, False):
+        read, waiting = [], []
+        for own in opened:
+            column = image_columns[id(own)]
+            sheet = None
+            if column and column[1] == unmistakable:
+                sheet = reader.read(own, *column)
+            elif top and not column and not unmistakable:
+                sheet = reader.read_by_folder(own, top, folders.are_classes)
+            if not sheet:
+                waiting.append(own)
+            elif own.file != named and _is_guesses(sheet):
+                found.guesses.append(sheet)
+            else:
+                read.append(sheet)
+        # Each split may number its rows anew, so its own tables are joined first.
+        waiting = _join_all(read, waiting, _belongs_to)
+        found.sheets += sheets.together(read, count)
+        opened = _join_all(
+            found.sheets, waiting, lambda table, sheet: not words.split_of(table.name)
+        )
+    found.rest = opened
+    return found
+
+
+def _join_all(
+    found: list[Sheet], others: list[Table], may_join: Callable[[Table, Sheet], bool]
+) -> list[Table]:
+    """Joins what it can of `others` to the sheets, in place, and returns the rest."""
+    for other in others:
+        for place, sheet in enumerate(found):
+            if may_join(other, sheet) and (joined := joins.join(sheet, other)):
+                found[place] = joined
+                return _join_all(found, [x for x in others if x is not other], may_join)
+    return others
+
+
+def _belongs_to(other: Table, sheet: Sheet) -> bool:
+    own, split = sheet.tables[0], words.split_of(other.file)
+    return other.file == own.file or (bool(split) and split == words.split_of(own.file))
+
+
+def _is_guesses(sheet: Sheet) -> bool:
+    is_scored = {"index", "label", "probability"} <= set(
+        sheet.cells
+    )  # As `trainer.predict` writes.
+    return is_scored or bool(_GUESSES & set(words.words(sheet.tables[0].name)))
+
+
+def _of_sidecars(inventory: Inventory, folders: Folders, settings: DataSettings) -> list[Table]:
+    """Cameras and photo libraries write such files too, so a few are looked at first."""
+    images = list(inventory.sidecars)
+    if not images:
+        return []
+    fields = table.of_sidecars(inventory, spread(images, 50)).header
+    wanted = set(map(words.key, (*settings.target_columns, settings.group_by))) - {""}
+    is_of_use = any(
+        columns.is_label_name(x) or words.is_group_name(x) or words.key(x) in wanted for x in fields
+    )
+    return [table.of_sidecars(inventory, images)] if is_of_use or not folders.are_classes else []

@@ -1,0 +1,82 @@
+cache_dir: null
+data: images
+task: classification
+target_columns: null
+holdout: 0.25
+model:
+  stem: {kernel: 3, width: 8, stride: 2, padded: true, normalize: true, max_pool: false}
+  stages:
+  - {blocks: 1, width: 8, stride: 1}
+  - {blocks: 1, width: 16, stride: 2}
+  block: basic
+  kernel: 3
+  shortcut: project
+  normalize: true
+  relu_after_sum: true
+  head: pool
+weights: null
+freeze: false
+zero_init_residual: false
+stochastic_depth: 0.0
+sync_bn: false
+precision: float32
+xla: false
+epochs: null
+steps: 6
+learning_rate: 0.024748737341529166
+schedule: linear
+warmup: 0.03
+decay_at: [0.5, 0.75]
+decay_factor: 0.1
+start_size: 1.0
+resize_at: [0.5, 0.8]
+shallow_until: 0.0
+test_size: null
+optimizer: muon
+head_rate: 1.0
+momentum: 0.85
+nesterov: false
+beta2: 0.999
+epsilon: 1.0e-08
+weight_decay: 0.02
+weight_decay_on: kernels
+clip_norm: 0.0
+ema_decay: 0.0
+loss: softmax
+binary_threshold: 0.0
+label_smoothing: 0.1
+seed: 0
+batch_size: 16
+repeats: 1
+image_size: 14
+channels: 1
+center_crop: 0.0
+mean: [69.0585]
+std: [80.3988]
+interpolation: bilinear
+crop: pad
+min_crop_area: 0.56
+crop_padding: 0
+flip: false
+randaugment: 0.0
+randaugment_ops: 2
+color_jitter: 0.0
+random_erasing: 0.0
+mixup: 0.0
+cutmix: 0.0
+strategy: auto
+cpu_replicas: 1
+accumulation_steps: 1
+hang_timeout: 600.0
+join_timeout: null
+model_dir: run
+log_steps: 1
+eval_freq: 0
+histogram_freq: 0
+profile: false
+checkpoint_steps: 0
+checkpoint_seconds: 120.0
+defaults: fast
+gentle_crops: true
+reference_batch: 16
+base_batch_size: null
