@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.runtime.text import printable
 from pipeline.storage.retry import Retry
 
 TaskName = Literal["classification", "multilabel", "regression"]
@@ -147,9 +148,9 @@ def refuse_if_many(skipped: Sequence[str], listed: int, fault: str = "") -> None
     """A few bad files are passed over, but many mean that the copy of the data is broken."""
     if len(skipped) > MAX_UNREADABLE * listed:
         raise InputError(
-            f"More than 1 % of a split is unreadable ({len(skipped):,} of {listed:,} images), such "
-            f"as {', '.join(skipped[:3])}. {fault and fault + ' '}Mend or remove them; "
-            "python -m pipeline.inspect lists them all."
+            f"More than 1 % of a split is missing or unreadable ({len(skipped):,} of {listed:,} "
+            f"images), such as {printable(', '.join(skipped[:3]))}. {printable(fault and fault + ' ')}"
+            "Mend or remove them; python -m pipeline.inspect lists them all."
         )
 
 

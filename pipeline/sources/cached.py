@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.errors import Failure
 from pipeline.index.dataset import Dataset, FileSplit, Split
 from pipeline.index.stored import FORMAT, StoredIndex, load_index, store_index
-from pipeline.runtime.threads import in_threads
+from pipeline.runtime.threads import in_threads_if_slow
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree, stamp
 from pipeline.storage import files
@@ -78,7 +78,7 @@ def _stamp_loose_files(dataset: Dataset, tree: Tree) -> str | None:
         for loose in [np.flatnonzero(split.rows["member"] == split.rows["file"])]
         for at in range(0, len(loose), 4096)
     )
-    digests = list(in_threads(of_part, parts))
+    digests = list(in_threads_if_slow(of_part, parts))
     skipped = [stamp(tree.path(name)) for name in itertools.chain(*dataset.skipped.values())]
     return None if None in digests else digest([digests, skipped])
 

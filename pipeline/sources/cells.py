@@ -19,10 +19,9 @@ OTHER_LABEL_NAMES = tuple(
     "classes categories categoryid categoryname labelid labelname finelabel tag tags choice "
     "choices dx diagnosis groundtruth gt cls".split()
 )
-MISSING = ("", "n/a", "#n/a", "na", "nan", "null", "-")
+BLANKS = ("", "n/a", "#n/a", "na", "nan", "null", "-")
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d*(e[-+]?\d+)?)?")
-_MARKS = {"1": 1, "1.0": 1, "1,0": 1, "true": 1, "yes": 1, "x": 1, "": 0}
-_MARKS |= {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "no": 0, "-1": 0}
+_MARKS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0, "": 0}
 
 
 def interpret(
@@ -35,7 +34,7 @@ def interpret(
     if (tags := as_tags(cells, column, where, task, are_whole)) is not None:
         return tags
     says_class = key(column) in CLASS_NAMES + OTHER_LABEL_NAMES
-    cells = [cell for cell in cells if cell.lower() not in MISSING]
+    cells = [cell for cell in cells if cell.lower() not in BLANKS]
     numeric = sum(bool(spreadsheet.decimal_marks(cell)) for cell in cells) / max(len(cells), 1)
     # Unless told otherwise, stray text among numbers is a mistake rather than a class.
     if task != "regression" and (numeric < 1 if task else numeric < (0.75 if says_class else 0.5)):
@@ -71,14 +70,19 @@ def as_tags(
 
 def marks(cells: Iterable[str]) -> dict[str, int] | None:
     """1 or 0 for each distinct cell, or None if the column holds more than yes and no."""
-    found = {}
-    for cell in cells:
-        if cell not in found:
-            if cell.lower() not in _MARKS:
-                return None
-            found[cell] = _MARKS[cell.lower()]
+    found, noes = {}, set()
+    for cell in set(cells):
+        try:
+            value = (
+                _MARKS[cell.lower()] if cell.lower() in _MARKS else float(cell.replace(",", "."))
+            )
+        except ValueError:
+            return None
+        if value not in (-1, 0, 1):
+            return None
+        found[cell] = int(value == 1)
+        noes |= {value if cell else None} - {1}
     # A blank or -1 means "no" only where nothing else does. Beside 0, it means "unknown".
-    noes = {cell if cell in ("", "-1") else "0" for cell, mark in found.items() if not mark}
     return found if len(noes) <= 1 else None
 
 
@@ -149,7 +153,7 @@ def check_names(names: Iterable[str], where: str, may_be_amounts: bool = False) 
 
 
 def _parts(cell: str, mark: str) -> list[str]:
-    parts = () if cell.lower() in MISSING else re.split(mark, re.sub(r"^\[|\]$", "", cell))
+    parts = () if cell.lower() in BLANKS else re.split(mark, re.sub(r"^\[|\]$", "", cell))
     return list(filter(None, (" ".join(part.split()).strip("'\"") for part in parts)))
 
 
@@ -161,7 +165,7 @@ def _joining_mark(cells: Sequence[str], column: str, where: str, task: str, are_
     """A pattern for what joins several labels in a cell, or "" if each cell is one label."""
     if any("|" in cell or ";" in cell for cell in cells):
         return "[|;]"
-    if cells and all(
+    if any(cells) and all(
         cell[:1] + cell[-1:] in ("[]", "") for cell in cells
     ):  # As pandas saves a list.
         return r"[,\s]" if all(re.fullmatch(r"[][\d,.\s-]*", cell) for cell in cells) else ","

@@ -129,6 +129,8 @@ def check(dataset: Dataset, settings: DataSettings) -> None:
         )
     if settings.task not in ("", dataset.task):
         raise InputError(f"The task is {settings.task}, but {settings.data} is for {dataset.task}.")
+    if dataset.task == "multilabel" and not dataset.classes:
+        raise InputError(f"No training image of {settings.data} has a label.")
     if len(dataset.classes) == 1 and dataset.task == "classification":
         raise InputError(
             f"The data has only the class {dataset.classes[0]!r}, but needs two or more. Give each "
@@ -233,7 +235,7 @@ def _read_path(path: str, settings: DataSettings, wants_test: bool) -> Dataset:
 
 
 def _detect(tree: Tree, settings: DataSettings) -> Dataset:
-    nearest, one_class = None, None
+    nearest, pictures = None, None
     for name, source in SOURCES.items():
         tree.unused = []
         try:
@@ -252,11 +254,11 @@ def _detect(tree: Tree, settings: DataSettings) -> Dataset:
         if tree.unlabelled:
             tree.unused.append(Unused(".", tree.unlabelled, "those loose pictures have no labels"))
         found = found.described(unused=(*found.reading.unused, *tree.unused))
-        if source is not loose.read or len(found.classes) != 1:
+        if source is not loose.read or not _may_be_illustrations(found, tree):
             return found
-        one_class, tree.unlabelled = found, len(found.train)  # Shards beside it would be the data.
-    if one_class:
-        return one_class
+        pictures, tree.unlabelled = found, len(found.train)  # Shards beside it would be the data.
+    if pictures:
+        return pictures
     endings = collections.Counter(filter(None, map(suffix_of, tree.find("."))))
     holds = (
         f" It holds {some([counted(n, f'{x} file') for x, n in endings.most_common()])}."
@@ -265,3 +267,10 @@ def _detect(tree: Tree, settings: DataSettings) -> Dataset:
     raise nearest or InputError(
         f"Found no labelled images in {tree.path(tree.only)}.{holds} Known layouts: {', '.join(SOURCES)}."
     )
+
+
+def _may_be_illustrations(found: Dataset, tree: Tree) -> bool:
+    """Whether loose images are of one class, or only a few beside shards."""
+    shards = r"\.(tar|tfrec\w*|parquet)$|-\d+-of-\d+$"
+    is_few = len(found.train) < 5 * min(len(found.classes), 10) and not len(found.validation)
+    return len(found.classes) == 1 or (is_few and bool(tree.find(shards)))

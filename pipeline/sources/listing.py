@@ -15,7 +15,7 @@ from tqdm import tqdm
 from pipeline.errors import InputError, ReadFailure
 from pipeline.images import decode
 from pipeline.index.dataset import ROW, FileSplit, Names, content_hash, group_hash
-from pipeline.runtime.threads import in_threads
+from pipeline.runtime.threads import in_threads_if_slow
 from pipeline.sources.tree import Tree
 from pipeline.storage.retry import Retry
 
@@ -174,10 +174,10 @@ class Listing:
 
 
 def gather(scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
-    """Scans many parts at once, since each mostly waits for the disk, and joins them in order."""
+    """Scans the parts, many at once if the disk is slow, and joins them in order."""
     whole = Listing()
     with tqdm(desc="Indexing", unit=" images", delay=2, disable=None, leave=False) as bar:
-        for listing in in_threads(scan, parts):
+        for listing in in_threads_if_slow(scan, parts):
             whole.extend(listing)
             bar.update(len(listing))
     return whole

@@ -16,6 +16,7 @@ bs4, calamine = lazy.Module("bs4"), lazy.Module("python_calamine")
 Row = tuple[int, list[str]]  # The line's number, and its trimmed cells.
 
 _IMAGE_END = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, decode.SUFFIXES))}))(?:\s+|$)(.*)", re.I)
+_UNSEEN = "\0\x1a\u200b\ufeff"
 _DELIMITERS = ",;\t|"
 _SPACES = re.compile(r"[\s'\u2019]")
 _FORMS = {
@@ -33,7 +34,7 @@ def read_text(path: str) -> tuple[str, str]:
 def rows_of_text(text: str, path: str) -> Iterator[Row]:
     """Each row that is neither empty nor a comment. Spaces separate cells only in a .txt file."""
     head = list(itertools.islice(_lines(text[: 2**20]), 50))
-    if any("\0" in line.strip("\0") for line in head):
+    if 4 * text[:1000].count("\0") > len(text[:1000]):
         raise InputError(f"{path} is UTF-16 without its mark, or no text. Save it as 'CSV UTF-8'.")
     mark, is_list = delimiter(head), path.lower().endswith(".txt")
     if is_list and 2 * sum(
@@ -66,7 +67,7 @@ def as_text(value: object) -> str:
         return "|".join(map(as_text, value))
     if isinstance(value, float):
         return f"{value:.15g}"
-    return "" if value is None else str(value).strip()
+    return "" if value is None else str(value).strip().strip(_UNSEEN)
 
 
 def delimiter(lines: list[str]) -> str:
@@ -93,7 +94,7 @@ def _delimited_rows(text: str, mark: str, path: str) -> Iterator[Row]:
                     raise InputError(
                         f"{path}, before line {rows.line_num}: a quote is never closed."
                     )
-            line, cells = rows.line_num, [cell.strip().strip("\0\x1a\u200b\ufeff") for cell in row]
+            line, cells = rows.line_num, [cell.strip().strip(_UNSEEN) for cell in row]
             if any(cells) and not row[0].startswith(("# ", "sep=")):
                 yield line, cells
     except csv.Error as error:
@@ -108,7 +109,7 @@ def _spaced_rows(text: str) -> Iterator[Row]:
         return ((number, line) for number, line in stripped if line and line[0] != "#")
 
     head = [line for _, line in itertools.islice(lines(), 2, 50)]
-    has_ids = all(re.match(r"\d+\s", line) for line in head)
+    has_ids = all(re.match(r"\d+\s|[\w-]*\d[\w-]* \S+/\S+$", line) for line in head)
 
     def cells(line: str, most: int) -> list[str]:
         *first, rest = line.split(None, 1) if has_ids else [line]

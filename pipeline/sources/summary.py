@@ -16,7 +16,11 @@ def lines(dataset: Dataset) -> list[str]:
 def _lines(dataset: Dataset) -> Iterator[str]:
     yield f"Data: {dataset.reading.layout}"
     if dataset.classes:
-        kind = "labels, any number an image" if dataset.task == "multilabel" else "classes"
+        kind = (
+            "labels, any number an image"
+            if dataset.task == "multilabel"
+            else "class" + "es" * (len(dataset.classes) > 1)
+        )
         counts = dataset.counts(dataset.train).tolist()
         named = [f"{name} ({n:,})" for name, n in zip(dataset.classes, counts, strict=True)]
         extremes = f", with {min(counts):,} to {max(counts):,} images each" * (

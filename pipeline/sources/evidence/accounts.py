@@ -13,7 +13,7 @@ from pipeline.runtime.text import counted, some
 from pipeline.sources.evidence import columns
 from pipeline.sources.evidence.inventory import OTHER_LABELS, OTHER_PICTURES, Folder, Inventory
 from pipeline.sources.evidence.survey import Tables
-from pipeline.sources.evidence.table import Table
+from pipeline.sources.evidence.table import HEAD, Table
 from pipeline.sources.tree import Unlabelled
 
 _SHARDS = frozenset(".tfrec .tfrecord .tfrecords .tar .zip".split())
@@ -43,6 +43,9 @@ def unused(
         ):
             found.append(Unused(folder, 0, "it holds no images"))
     if not has_votes:
+        found += [
+            Unused(".", 0, f"labels in {x} files are not read") for x in unread_labels(inventory)
+        ]
         described = [table for sheet in tables.sheets if sheet.cells for table in sheet.tables]
         found += [Unused(str(table), 0, "it was not taken for labels") for table in described[:20]]
         found += [
@@ -73,7 +76,10 @@ def _lists_images(table: Table) -> bool:
 
 def unread_labels(inventory: Inventory) -> list[str]:
     """The endings of files that may hold the labels, in a form that is not read."""
-    return sorted({x for counts in inventory.others.values() for x in counts} & OTHER_LABELS)
+    totals = sum(inventory.others.values(), collections.Counter[str]())
+    return sorted(totals.keys() & OTHER_LABELS) + [".txt"] * (
+        2 * len(inventory.texts) > len(inventory.images)
+    )
 
 
 def refuse_lost_classes(inventory: Inventory, classes: np.ndarray) -> None:
@@ -97,13 +103,20 @@ def refuse_lost_classes(inventory: Inventory, classes: np.ndarray) -> None:
                 )
 
 
+def refuse_stray_labels(inventory: Inventory, tables: Tables, offer: str) -> None:
+    """A table with a label for about every image is about them, even if its names do not match."""
+    for table in tables.rest:
+        has_labels = any(map(columns.is_label_name, table.header or table.head[0][1]))
+        is_long = len(table.head) >= min(max(len(inventory.images) / 2, 10), HEAD)
+        if has_labels and is_long and columns.claims_labels(table):
+            raise InputError(f"{names_no_images(inventory, table.file)}{offer}")
+
+
 def no_labels(inventory: Inventory, tables: Tables, problem: str) -> InputError:
     """`problem`, with the likeliest cause."""
     if lists := [x for x in tables.rest if _lists_images(x)]:
         return Unlabelled(str(names_no_images(inventory, lists[0].file)))
     kinds = unread_labels(inventory)
-    if sum(x[".txt"] for x in inventory.others.values()) > len(inventory.images) / 2:
-        kinds.append(".txt")
     cause = f" Labels in {some(kinds)} files like these are not read." if kinds else ""
     return Unlabelled(
         f"{problem}{cause} Give each class a folder, name a table of labels with --labels, or say "

@@ -109,6 +109,8 @@ class _Judge:
             return ""
         if name in _UNLABELLED:
             return "it has no labels"
+        if name == "output" and not others:
+            return "it looks like another tool's output"
         usual = statistics.median([x.count() for x in others] or [len(parent.images)])
         is_deeper = bool(folder.children) and not any(x.children for x in others)
         return "it looks like another tool's output" * (is_deeper or folder.count() < usual / 4)

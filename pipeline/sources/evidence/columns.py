@@ -1,5 +1,6 @@
 """Works out what the columns of a table hold: the split, the group, and the labels."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from pipeline.sources.words import key
 Columns = Mapping[str, np.ndarray]
 
 _SPLIT_NAMES = ("split", "set", "subset", "partition", "usage", "phase")
-_NO_LABELS = re.compile(r"|id|index|idx|unnamed\d*|k?fold|key|uuid|url")
+_NO_LABELS = re.compile(r"|id|index|idx|unnamed\d*|k?fold|key|uuid|url|(note|comment|remark)s?")
 # Columns that describe an image, and that nobody is likely to learn from it.
 _DESCRIPTIVE = frozenset(
     "width height size bytes format roi bbox box xmin xmax ymin ymax date time datetime timestamp "
@@ -49,7 +50,13 @@ def by_name(
         )
     named: dict[str, np.ndarray] = {}
     for place, (name, column) in enumerate(zip(names, found, strict=True)):
-        if place != without and (name or column.any()):
+        counts_rows = (
+            not header
+            and place > without
+            and len(column) >= 10
+            and all(map(str.__eq__, column, map(str, itertools.count(1))))
+        )
+        if place != without and (name or column.any()) and not counts_rows:
             named[f"{name} ({place + 1})" if key(name) in map(key, named) else name] = column
     return named
 

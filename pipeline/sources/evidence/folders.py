@@ -24,9 +24,13 @@ _PART_WORDS = (
         "download archive camera cam site seq sequence".split()
     }
 )
-_DATE = re.compile(
-    r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)([-_ T].*)?|\d{3}[A-Z_]{5}"
-)  # Or 100CANON.
+_DATE = re.compile(r"(199|20[0-3])\d([-_.]?[01]\d([-_.]?[0-3]\d)?([-_ T].*)?)?")
+_CAMERA = re.compile(r"\d{3}[A-Z_]{5}")  # As in DCIM/100CANON.
+# Words that say what was done with images, and not what they show.
+_STAGES = frozenset(
+    "misc extra more new old other others original originals processed resized cropped augmented "
+    "cleaned".split()
+)
 _DUMMIES = words.FILLERS | {*"0 unknown unlabeled unlabelled none dummy".split()}
 UNLABELLED = "it has no labels"
 
@@ -75,6 +79,7 @@ def are_parts(names: Iterable[str]) -> bool:
     """Whether names such as `batch_1` or `2024-05-01` only divide a collection."""
     return all(
         _DATE.fullmatch(name)
+        or _CAMERA.fullmatch(name)
         or (re.search(r"\d", name) and set(words.words(name)[-1:]) & _PART_WORDS)
         for name in names
     )
@@ -225,6 +230,7 @@ class _Reader:
         if (
             are_parts(names)
             or self._are_shards(children)
+            or all(words.words(x) and set(words.other_words(x)) <= _STAGES for x in names)
             or any(words.key(x) in words.CONTAINERS for x in names)
         ):
             self.found.doubt = self.found.doubt or Unlabelled(

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from pipeline.images import decode
-from pipeline.runtime.threads import in_threads
+from pipeline.runtime.threads import in_threads_if_slow
 from pipeline.sources.tree import Tree
 
 TABLE_SUFFIXES = frozenset(
@@ -28,6 +28,7 @@ _NO_IMAGES = (
     | OTHER_LABELS
     | {*".cls .md .py .yaml .html .pdf .npy .npz .bin .tar .gz .zip .tfrecord .tfrec".split()}
 )
+_FEW_TABLES = 20
 _SHARD = re.compile(r"-\d+-of-\d+$")
 
 
@@ -48,14 +49,15 @@ def stem_of(path: str) -> str:
 class Inventory:
     """Paths start from the tree's root. Images go by their places in `images`.
 
-    `sidecars` maps an image to the JSON file of the same name. `others` counts the remaining files
-    of each folder by their endings. `read` and `size` take an image's number.
+    `sidecars` maps an image to the JSON or `.cls` file of the same name, and `texts` to its `.txt`
+    file. `others` counts the remaining files of each folder by their endings.
     """
 
     tree: Tree
     images: list[str] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
     sidecars: dict[int, str] = field(default_factory=dict)
+    texts: dict[int, str] = field(default_factory=dict)
     others: dict[str, collections.Counter[str]] = field(default_factory=dict)
 
     @classmethod
@@ -65,6 +67,8 @@ class Inventory:
         for folder, entries in tree.walk():
             if not (without and f"{folder}/".startswith(f"{without}/")):
                 found._add(folder, entries.files, is_leaf=not entries.folders)
+        if len(found.tables) > _FEW_TABLES:  # They may be one for each image, in another folder.
+            found.tables = found._without_sidecars(found.tables, 0)
         return found
 
     def read(self, image: int) -> bytes:
@@ -89,34 +93,39 @@ class Inventory:
         unknown = [
             x for x, suffix in rest.items() if suffix not in _NO_IMAGES and not _SHARD.search(x)
         ]
-        for name, is_image in zip(unknown, self._sniff([prefix + x for x in unknown]), strict=True):
+        paths = (self.tree.path(prefix + name) for name in unknown)
+        for name, is_image in zip(
+            unknown, in_threads_if_slow(decode.is_image_file, paths), strict=True
+        ):
             if is_image:
                 del rest[name]
         self.images += [prefix + name for name in names if name not in rest]
-        own = enumerate(self.images[first:], first) if rest else ()
-        stems = {name: n for n, path in own for name in (stem_of(path), path[len(prefix) :])}
-        others = collections.Counter[str]()
-        tables = []
-        for name, suffix in rest.items():
-            image = stems.get(name[: -len(suffix) or None])
-            if image is not None and suffix in (".json", ".cls"):
-                self.sidecars[image] = prefix + name
-            elif image is None and suffix in TABLE_SUFFIXES:
-                tables.append(name)
-            else:
-                others[suffix] += 1
-        if len(tables) > 1000:  # One for each image, such as its boxes or its caption.
-            others.update(map(suffix_of, tables))
-        else:
-            self.tables += [prefix + name for name in tables]
+        may_label = [
+            prefix + x for x, suffix in rest.items() if suffix in TABLE_SUFFIXES | {".cls"}
+        ]
+        tables = self._without_sidecars(may_label, first) if may_label else []
+        self.tables += [path for path in tables if suffix_of(path) != ".cls"]
+        others = collections.Counter(x for x in rest.values() if x not in TABLE_SUFFIXES)
         if others or (is_leaf and not names and folder):
             self.others[folder] = others
 
-    def _sniff(self, paths: list[str]) -> Iterator[bool]:
-        def is_image(path: str) -> bool:
-            return decode.is_image_file(self.tree.path(path))
-
-        return in_threads(is_image, paths) if len(paths) > 64 else map(is_image, paths)
+    def _without_sidecars(self, files: list[str], first: int) -> list[str]:
+        """Takes out the files that are named after one image, among those from `first` on."""
+        stems = {stem_of(os.path.splitext(file)[0]) for file in files}
+        namesakes = collections.defaultdict(list)
+        for image, path in enumerate(self.images[first:], first):
+            if (stem := stem_of(path)) in stems:
+                namesakes[stem].append(image)
+        rest = []
+        for file in files:
+            images, suffix = namesakes.get(stem_of(os.path.splitext(file)[0]), []), suffix_of(file)
+            if images and suffix == ".txt":
+                self.texts.setdefault(images[0], file)
+            elif len(images) == 1 and suffix in (".json", ".cls"):
+                self.sidecars[images[0]] = file
+            elif not images or suffix != ".json":
+                rest.append(file)
+        return rest
 
 
 def spread(items: Sequence[int], count: int) -> list[int]:

@@ -130,6 +130,8 @@ class _Decision:
             return rows
         if found.doubt:
             raise accounts.no_labels(self.inventory, self.tables, str(found.doubt))
+        if not (found.has_splits or self.named):
+            accounts.refuse_stray_labels(self.inventory, self.tables, found.offer(self.paths))
         accounts.refuse_lost_classes(self.inventory, found.classes)
         images = np.flatnonzero(found.classes != "")
         self.sources += ["the folders' names"] * bool(len(images))

@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.sources import words
+from pipeline.sources.cells import BLANKS
 from pipeline.sources.evidence import columns
 from pipeline.sources.evidence.finder import MISSING, Context, Finder, as_path, plain
 from pipeline.sources.evidence.inventory import Folder, Inventory, stem_of, texts
@@ -125,6 +126,8 @@ class Reader:
 
     def read_by_folder(self, table: Table, top: Folder, folders_are_classes: bool) -> Sheet | None:
         """For a table with a row for each patient or study, which has a folder of images."""
+        if {"classes", "categories"} & set(words.words(table.name)):
+            return None
         folders = list(top.folders())[1:]
         none = np.zeros(len(folders), bool)
         finder = Finder([x.path for x in folders], texts(len(folders)), none, lambda n: n)
@@ -133,6 +136,7 @@ class Reader:
                 continue
             title = set(words.words(_title(table, column, finder)))
             is_of_cases = title & (words.GROUPS | {"id"}) and not title & {"class", "label"}
+            is_of_cases = is_of_cases or all("/" in cell for cell in cells)
             if is_of_cases or not folders_are_classes or _names_labels(table, column):
                 sheet = _read_rows(table, column, finder, self._context(table))
                 below = [folders[n].below() if n >= 0 else [n] for n in sheet.images.tolist()]
@@ -188,17 +192,26 @@ def _header(table: Table, column: int, finder: Finder) -> tuple[list[str], int]:
     """The header, if there is one, and the row at which the data begins."""
     rows, first = [row for _, row in table.head], _first_row(table, column, finder)
     width = max(n + 1 for row in rows[first:] for n, cell in enumerate(row) if cell)
-    # A title has one cell. Rows whose images are missing may come between the header and `first`.
+    data = [set(cells) for cells in itertools.zip_longest(*rows[first:], fillvalue="")]
+
+    def titles(n: int) -> int:
+        """The cells of a row that look like names of columns."""
+        cells = zip(rows[n], data, strict=False)
+        return sum(cell not in below and cell.lower() not in BLANKS for cell, below in cells)
+
+    # A title has one cell. Units, and rows whose images are missing, may follow the header.
     above = [n for n in range(first) if sum(map(bool, rows[n])) >= min(width, 2)]
-    if table.header or not above:
-        return table.header, first
-    at = above[-1]
-    while at - 1 in above and _is_like(rows[at], rows[first], column):
-        at -= 1
-    if _is_like(rows[at], rows[first], column):
-        return [], at
+    headers = [n for n in above if not _is_like(rows[n], rows[first], column)]
+    if table.header or not headers:
+        return table.header, min(above, default=first)
+    at = max(reversed(headers), key=titles)
     is_short = column == 0 and len(rows[at]) == len(rows[first]) - 1 and len(rows[at]) > 2
-    return [""] * is_short + rows[at], at + 1
+    named = (
+        n
+        for n in range(at + 1, first)
+        if "".join(rows[n][column : column + 1]).lower() not in BLANKS
+    )
+    return [""] * is_short + rows[at], next(named, first)
 
 
 def _is_like(row: list[str], data: list[str], column: int) -> bool:

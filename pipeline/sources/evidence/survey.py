@@ -161,12 +161,16 @@ def _is_guesses(sheet: Sheet) -> bool:
 
 def _of_sidecars(inventory: Inventory, folders: Folders, settings: DataSettings) -> list[Table]:
     """Cameras and photo libraries write such files too, so a few are looked at first."""
-    images = list(inventory.sidecars)
-    if not images:
+    files = inventory.sidecars or inventory.texts
+    if not files:
         return []
-    fields = table.of_sidecars(inventory, spread(images, 50)).header
+    few = table.of_sidecars(inventory, {x: files[x] for x in spread(list(files), 50)})
     wanted = set(map(words.key, (*settings.target_columns, settings.group_by))) - {""}
-    is_of_use = any(
-        columns.is_label_name(x) or words.is_group_name(x) or words.key(x) in wanted for x in fields
+    is_of_use = not folders.are_classes or any(
+        columns.is_label_name(x) or words.is_group_name(x) or words.key(x) in wanted
+        for x in few.header
     )
-    return [table.of_sidecars(inventory, images)] if is_of_use or not folders.are_classes else []
+    if not inventory.sidecars:  # Text files may hold captions or boxes, which are longer.
+        texts = {row[1] for _, row in few.head}
+        is_of_use = 1 < len(texts) <= len(few.head) / 2 and max(len(x.split()) for x in texts) < 4
+    return [table.of_sidecars(inventory, files)] if is_of_use else []

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.runtime import lazy
-from pipeline.runtime.threads import in_threads
+from pipeline.runtime.threads import in_threads_if_slow
 from pipeline.sources import spreadsheet
 from pipeline.sources.evidence.inventory import Inventory, objects, suffix_of
 from pipeline.sources.spreadsheet import Row, as_text
@@ -23,7 +23,7 @@ parquet = lazy.Module("pyarrow.parquet")
 
 MAX_BYTES = 2**31
 HEAD = 200  # Rows in which to look for the header and the images.
-SIDECARS = "the JSON files beside the images"
+SIDECARS = "the files beside the images"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
@@ -88,27 +88,32 @@ def open_tables(tree: Tree, file: str) -> list[Table]:
     if suffix not in (".json", ".jsonl", ".ndjson"):
         return [Table(file, spreadsheet.rows_of_text(text, path), encoding=encoding)]
     values = _json_values(text, path)
-    content = values[0] if len(values) == 1 and suffix == ".json" else values
+    content = (
+        values[0]
+        if len(values) == 1 and (suffix == ".json" or isinstance(values[0], list))
+        else values
+    )
     return [_of_records(file, records, part) for part, records in _lists_in(content)]
 
 
-def of_sidecars(inventory: Inventory, images: list[int]) -> Table:
-    """A row for each image's JSON or `.cls` file, with the image's path in the first column."""
+def of_sidecars(inventory: Inventory, files: Mapping[int, str]) -> Table:
+    """A row for each image's own JSON or text file, with the image's path in the first column."""
 
     def read(part: list[int]) -> list[dict[str, Any]]:
         found = []
         for image in part:
-            path = inventory.tree.watch(inventory.sidecars[image])
+            path = inventory.tree.watch(files[image])
             text = spreadsheet.read_text(path)[0]
             content: Any = (
-                text if path.endswith(".cls") else next(iter(_json_values(text, path)), {})
+                text if suffix_of(path) != ".json" else next(iter(_json_values(text, path)), {})
             )
             fields = content if isinstance(content, dict) else {"label": content}
             found.append({"": inventory.images[image], **fields})
         return found
 
+    images = sorted(files)
     parts = (images[at : at + 256] for at in range(0, len(images), 256))
-    return _of_records(SIDECARS, itertools.chain.from_iterable(in_threads(read, parts)))
+    return _of_records(SIDECARS, itertools.chain.from_iterable(in_threads_if_slow(read, parts)))
 
 
 def flatten(record: Mapping[str, Any]) -> dict[str, str]:

@@ -132,7 +132,7 @@ def _without_open_tests(vote: Vote, in_test_folder: np.ndarray) -> Vote:
     images = vote.sheet.images
     is_test = (vote.sheet.splits == "test") | ((images >= 0) & in_test_folder[images])
     lacks = {
-        x for x in set(vote.labels[is_test]) if x.strip("\t").lower() in (*cells.MISSING, "-1", "?")
+        x for x in set(vote.labels[is_test]) if x.strip("\t").lower() in (*cells.BLANKS, "-1", "?")
     }
     is_open = objects([x in lacks for x in vote.labels]).astype(bool) if lacks else False
     has_images = (is_test & (images >= 0)).any()
@@ -163,7 +163,7 @@ def _of_columns(
         raise InputError(
             f"{where}: several columns must each hold only 0 and 1, but {odd[0]} has {values}."
         )
-    complete = [x for x in distinct if not any(y.lower() in cells.MISSING for y in x.split("\t"))]
+    complete = [x for x in distinct if not any(y.lower() in cells.BLANKS for y in x.split("\t"))]
     numbers = spreadsheet.read_numbers({y for x in complete for y in x.split("\t")}, where)
     if not task and set(numbers.values()) <= {-1, 0, 1}:
         raise InputError(

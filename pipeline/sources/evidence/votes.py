@@ -74,6 +74,8 @@ class Count:
                 is_side_issue or self._is_notes(sheet, choice)
             ):
                 continue
+            if votes and _repeats_features(choice, votes[0]):
+                continue
             if choice.candidates:
                 raise self._ask_for_columns(sheet, choice)
             if choice.targets:
@@ -211,3 +213,9 @@ class Count:
         if vote.file == SIDECARS:
             return flag("target_columns", ",".join(vote.targets))
         return flag("labels", self.inventory.tree.path(vote.file))
+
+
+def _repeats_features(choice: Choice, first: Vote) -> bool:
+    """Whether a table has only columns that the first has beside its labels, as a test table does."""
+    others = first.sheet.cells.keys() - set(first.targets)
+    return first.sheet.has_header and {*choice.targets, *choice.candidates} <= others

@@ -26,6 +26,7 @@ def read(text, encoding="utf-8", **settings):
         "dog;img\\a.jpg\r\ncat;img\\b é.jpg\r\ndog;img\\c.jpg\r\n;\r\n",
         "My photos,,\n\n,image , Class Name\n0, a ,dog \n\n1,b é,cat\n2,c,dog\nExported today,,\n",
         "file\tanimal\rROOT/d/img/a.jpg\tdog\r./img/b é.jpg\tcat\rimg/c.jpg\tdog\r",
+        "file,age,label\n-,years,-\na,3,dog\0\nb é,4,cat\nc,5,dog\n",
         "file,width,label\na.jpg,3,dog\nb é.jpg,4,cat\nfile,width,label\nc.jpg,5,dog\n",
     ],
 )
@@ -40,6 +41,7 @@ def test_tables_as_people_save_them(text):
         ('f,price\na,"1,234.5"\nb é,1e3\nc,.5', {}, ((), [[1234.5], [1000], [0.5]], [])),
         ("f,age\na,31\nb é,4\nc,50", {"task": "regression"}, ((), [[31], [4], [50]], [])),
         ("f,label\na,10\nb é,9.0\nc,10", {}, (("9", "10"), [1, 0, 1], [])),
+        ("f,x,y\ngone,1,0\na,1.00e+00,0\nc,0,1.0", {}, (("x", "y"), [0, 1], [])),
         ("f,digit\na,1\nb é,2\nc,1", {}, (("1", "2"), [0, 1, 0], [])),
         ("f,x,y\na,1,2\nb é,3,4", {"target_columns": ("y", "x")}, ((), [[2, 1], [4, 3]], [])),
         (
@@ -58,6 +60,7 @@ def test_targets_and_splits(text, settings, expected):
     ("text", "message"),
     [
         ("f,label\na,dog\nc,", "line 3: the target is missing"),
+        ("f,label\na,\nc,", "line 2: the target is missing"),
         ("f,label\na,dog\nc.jpg", "line 3: the target is missing"),
         ("f,size\na,1.5\nc,#N/A", "line 3: the target is missing"),
         ("f,size\na,1,5\nc,2,5", "line 2: more cells than columns"),

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 from PIL import ImageFilter
 
-from tests import support
+from tests import layouts, support
 from tests.collection import NAMES, Collection
 
 FEW = (2, 2, 1)
@@ -161,6 +161,7 @@ def test_flat_renderings_are_no_classes_unasked(d):
     "pattern",
     [
         "batch{half}/{n}.jpg",
+        "202{half}/{n}.jpg",
         "images_00{half}/{n}.jpg",
         "0000{half}/0000{half}{n:04}.jpg",
         "10{half}APPLE/IMG_{n}.jpg",
@@ -253,3 +254,18 @@ def test_validation_data_is_joined_by_name(d):
     d.check(15, 3, data=d.root / "a", validation_data=d.root / "b")
     d.add("c/yew/{n}.jpg", (2,))
     d.refusal("has the class 'yew'", data=d.root / "a", validation_data=d.root / "c")
+
+
+@pytest.mark.parametrize(
+    "names", [("train_images", "extra_images"), ("raw", "processed"), ("train", "misc")]
+)
+def test_two_folders_whose_names_say_nothing_are_asked_about(d, names):
+    d.add("{name}/{n}.jpg", (6, 5), names)
+    (offer,) = d.refusal("parts of one collection")
+    d.check(11, classes=names, **offer)
+
+
+def test_a_few_pictures_beside_shards_are_not_the_data(d):
+    d.add("{name}/{n}.png", (2, 2), ("cover", "preview"))
+    dataset = d.read(data=layouts.webdataset(d.root, layouts.splits()))
+    assert (len(dataset.train), dataset.reading.unused[0].images) == (15, 4)

@@ -84,6 +84,7 @@ FORMATS = {
     "sidecars": lambda d, rows: [
         d.text(p.replace(".jpg", ".json"), json.dumps({"label": c, "w": 3})) for p, c in rows
     ],
+    "text sidecars": lambda d, rows: [d.text(p.replace(".jpg", ".txt"), c) for p, c in rows],
     "long sidecars": lambda d, rows: [
         d.text(p + ".json", json.dumps({"tree": c})) for p, c in rows
     ],
@@ -377,3 +378,44 @@ def test_every_image_is_used_once_or_accounted_for(d, seed):
     for name, part in (("train.csv", rows[held:]), ("val.csv", rows[:held])):
         d.text(name, "label,image", (f"{c},{spell(p)}" for p, c, _ in part))
     d.check(len(rows) - held, held, unused=extra)
+
+
+def test_a_test_table_of_features_gives_no_labels(d):
+    d.text(
+        "train.csv", "image,sex,target", (f"{stem(p)},f,{k}" for p, _, k in d.add("all/a{n}.jpg"))
+    )
+    d.text("test.csv", "image,sex", (f"{stem(p)},m" for p, _, _ in d.add("all/b{n}.jpg", FEW)))
+    d.check(classes=NUMBERS, unused=5)
+
+
+def test_a_running_number_is_no_label(d):
+    for split, pattern in (("train", "train/{name}/a{n}.jpg"), ("val", "val/b{n}.jpg")):
+        rows = d.add(pattern)
+        d.text(f"sets/{split}.txt", (f"{stem(p)} {n}" for n, (p, _, _) in enumerate(rows, 1)))
+        d.text(
+            f"{split}_solution.csv", "id,boxes", (f"{stem(p)},{c} 1 2 3 {k}" for p, c, k in rows)
+        )
+    d.check(15, 15)
+
+
+def test_a_list_of_studies_outweighs_the_folders_above_them(d):
+    rows = d.add("train/side{half}x/p{n}/study1/image.png")
+    d.text("train_studies.csv", (f"old/{os.path.dirname(p)}/,{k}" for p, _, k in rows))
+    d.check(classes=NUMBERS)
+
+
+def test_labels_whose_names_match_no_image_are_not_passed_over(d):
+    rows = d.add("side{half}x/s{n}_left.jpg")
+    d.text("labels.csv", "id,label", (f"s{n},{c}" for n, (_, c, _) in enumerate(rows)))
+    (offer,) = d.refusal("No column of .*labels.csv names .* like side0x/s0_left.jpg")
+    assert d.read(**offer).classes == ("side0x", "side1x")
+
+
+def test_a_file_for_each_image_may_lie_in_another_folder(d):
+    rows = d.add("images/s{n}.jpg", (10, 10, 10))
+    for path, _, k in rows:
+        d.text(f"labels/{stem(path)}.txt", f"{k} 0.5 0.5 0.1 0.1")
+    d.refusal(r"Labels in \.txt files like these are not read")
+    for path, name, _ in rows:
+        d.text(f"about/{stem(path)}.jpg.json", json.dumps({"class": name}))
+    d.check(30)
