@@ -147,10 +147,11 @@ def pixel_max(split: Split) -> float | None:
 def refuse_if_many(skipped: Sequence[str], listed: int, fault: str = "") -> None:
     """A few bad files are passed over, but many mean that the copy of the data is broken."""
     if len(skipped) > MAX_UNREADABLE * listed:
+        examples = f"{', '.join(skipped[:3])}. {fault}".strip()
         raise InputError(
             f"More than 1 % of a split is missing or unreadable ({len(skipped):,} of {listed:,} "
-            f"images), such as {printable(', '.join(skipped[:3]))}. {printable(fault and fault + ' ')}"
-            "Mend or remove them; python -m pipeline.inspect lists them all."
+            f"images), such as {printable(examples)} Mend or remove them; "
+            "python -m pipeline.inspect lists them all."
         )
 
 

@@ -65,7 +65,7 @@ def with_names(dataset: Dataset, names: Sequence[str]) -> Dataset:
 
 
 def _usual_name(name: str) -> str:
-    """`x_val` for `validation_images`, and "" for an array that holds neither images nor targets."""
+    """`x_val` for `validation_images`, or "" if it names neither images nor targets."""
     own = [word for word in words.words(name) if not words.split_word(word)]
     kind = "x" if own in (["x"], ["images"], ["image"], ["imgs"], ["data"]) else ""
     kind = "y" if own in (["y"], ["labels"], ["label"], ["targets"], ["target"]) else kind

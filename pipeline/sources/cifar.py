@@ -1,4 +1,4 @@
-"""CIFAR's binary batches: for each image a label of one or two bytes, then three planes of 32 px."""
+"""CIFAR's binary batches: for each image one or two bytes of label, then three planes."""
 
 import os
 import re

@@ -1,9 +1,8 @@
-"""Opens `--data`: finds its layout, indexes it, and makes sure that it can be trained on."""
+"""Opens `--data`: reads it, makes sure that it can be trained on, and holds some of it out."""
 
-import collections
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,46 +11,18 @@ from numpy.typing import ArrayLike
 
 from pipeline.errors import InputError
 from pipeline.index import holdout
-from pipeline.index.dataset import Dataset, Unused, refuse_if_many
+from pipeline.index.dataset import Dataset, refuse_if_many
 from pipeline.index.holdout import History
-from pipeline.runtime.text import counted, printable, some
-from pipeline.sources import (
-    additions,
-    archives,
-    arrays,
-    cached,
-    cifar,
-    loose,
-    parquet,
-    pixel_rows,
-    summary,
-    tars,
-    tfds,
-    tfrecords,
-)
-from pipeline.sources.evidence.inventory import suffix_of
+from pipeline.runtime.text import printable
+from pipeline.sources import additions, arrays, detection, summary, tfds
 from pipeline.sources.settings import DataSettings
-from pipeline.sources.tree import Tree, Unlabelled
+from pipeline.sources.tree import Unlabelled
 from pipeline.storage import staging, store
 from pipeline.storage.retry import Retry
 
 log = logging.getLogger(__name__)
 
 SAMPLE = "sample"
-# A source returns None for a layout that is not its own, and may return a folder that it has
-# converted the data into. The first to answer wins, so unpacked data beats the archive beside it.
-SOURCES: dict[str, Callable[[Tree, DataSettings], Dataset | Path | None]] = {
-    "a TFDS folder": tfds.read,
-    "IDX files": arrays.read_idx,
-    "image files": loose.read,
-    "NumPy files": arrays.read_numpy,
-    "CIFAR's binary batches": cifar.read,
-    "rows of pixels": pixel_rows.read,
-    "TFRecords": tfrecords.read,
-    "tar files": tars.read,
-    "Parquet files": parquet.read,
-    "compressed archives": archives.unpack,
-}
 
 
 def locate(data: str) -> str:
@@ -186,22 +157,18 @@ def _read_data(settings: DataSettings, wants_test: bool) -> Dataset:
     if path.startswith(tfds.SCHEME):
         path = tfds.fetch(path)
     local = str(staging.on_disk(path, settings))
-    # A place inside data that is in a bucket has come to the disk with it.
-    inner = {
-        "validation_data": locate(settings.validation_data) if settings.validation_data else ""
-    }
-    inner["labels"] = locate_labels(settings.labels, path) if settings.labels else ""
-    inner = {k: local + x[len(path) :] if x.startswith(f"{path}/") else x for k, x in inner.items()}
-    if inner["labels"]:
-        inner["labels"] = str(staging.on_disk(inner["labels"], settings, with_folder=False))
-        if not os.path.isfile(inner["labels"]):
-            raise InputError(f"The labels {inner['labels']} do not exist, or are not a file.")
-    return Retry()(
-        _read_path,
-        local,
-        replace(settings, labels=inner["labels"], validation_data=inner["validation_data"]),
-        wants_test,
-    )
+
+    def on_disk(place: str) -> str:
+        """What lies inside data that is in a bucket has come to the disk with it."""
+        return local + place[len(path) :] if place.startswith(f"{path}/") else place
+
+    labels = settings.labels and on_disk(locate_labels(settings.labels, path))
+    labels = labels and str(staging.on_disk(labels, settings, with_folder=False))
+    if labels and not os.path.isfile(labels):
+        raise InputError(f"The labels {labels} do not exist, or are not a file.")
+    validation = settings.validation_data and on_disk(locate(settings.validation_data))
+    settings = replace(settings, labels=labels, validation_data=validation)
+    return Retry()(detection.read_path, local, settings, wants_test)
 
 
 def _with_additions(dataset: Dataset, settings: DataSettings, wants_test: bool) -> Dataset:
@@ -219,58 +186,3 @@ def _with_additions(dataset: Dataset, settings: DataSettings, wants_test: bool) 
             )
         dataset = additions.with_validation_of(dataset, other, locate(settings.validation_data))
     return additions.with_groups(dataset, settings.group_by)
-
-
-def _read_path(path: str, settings: DataSettings, wants_test: bool) -> Dataset:
-    """Raises OSError for a fault that may pass."""
-    os.stat(path)
-    tree = Tree(path, wants_test)
-    try:
-        return cached.indexed(tree, settings, lambda: _detect(tree, settings))
-    except (PermissionError, FileNotFoundError) as error:
-        is_back = isinstance(error, FileNotFoundError) and os.path.exists(error.filename or "")
-        if is_back or not os.path.exists(path):
-            raise
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-
-
-def _detect(tree: Tree, settings: DataSettings) -> Dataset:
-    nearest, pictures = None, None
-    for name, source in SOURCES.items():
-        tree.unused = []
-        try:
-            found = source(tree, settings)
-        except Unlabelled as error:
-            nearest = nearest or error
-            continue
-        if isinstance(found, Path):
-            return _read_path(str(found), settings, tree.wants_test)
-        if not (found and (len(found.train) or found.skipped["train"])):
-            continue
-        if source not in (loose.read, tars.read) and (settings.labels or settings.label_pattern):
-            raise nearest or InputError(
-                f"--labels and --label_pattern are for image files and tars, and not for {name}."
-            )
-        if tree.unlabelled:
-            tree.unused.append(Unused(".", tree.unlabelled, "those loose pictures have no labels"))
-        found = found.described(unused=(*found.reading.unused, *tree.unused))
-        if source is not loose.read or not _may_be_illustrations(found, tree):
-            return found
-        pictures, tree.unlabelled = found, len(found.train)  # Shards beside it would be the data.
-    if pictures:
-        return pictures
-    endings = collections.Counter(filter(None, map(suffix_of, tree.find("."))))
-    holds = (
-        f" It holds {some([counted(n, f'{x} file') for x, n in endings.most_common()])}."
-        * bool(endings)
-    )
-    raise nearest or InputError(
-        f"Found no labelled images in {tree.path(tree.only)}.{holds} Known layouts: {', '.join(SOURCES)}."
-    )
-
-
-def _may_be_illustrations(found: Dataset, tree: Tree) -> bool:
-    """Whether loose images are of one class, or only a few beside shards."""
-    shards = r"\.(tar|tfrec\w*|parquet)$|-\d+-of-\d+$"
-    is_few = len(found.train) < 5 * min(len(found.classes), 10) and not len(found.validation)
-    return len(found.classes) == 1 or (is_few and bool(tree.find(shards)))

@@ -84,7 +84,7 @@ Place = tuple[str, int]  # A split, and an example in it.
 
 
 def _copies(dataset: Dataset, seen: list[Seen]) -> dict[str, list[list[str]]]:
-    """Pairs of names. Exact copies are sought among all images, and near ones among those `seen`."""
+    """Pairs of names. It seeks exact copies among all images, and near ones in `seen`."""
     splits = dataset.splits
     exact = _exact_copies(dataset)
     pairs = likeness.near_copies(np.stack([image.thumbnail for image in seen])) if seen else []

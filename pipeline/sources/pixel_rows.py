@@ -46,8 +46,8 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
                 found[own].append((pixels[rows], others[column][rows]))
         elif split == "train":
             raise InputError(
-                f"{path} has rows of pixels, and the other columns {some(list(others), 20) or '(none)'}. "
-                "Name the one to learn with --target_columns."
+                f"{path} has rows of pixels, and the other columns "
+                f"{some(list(others), 20) or '(none)'}. Name the label with --target_columns."
             )
         else:
             tree.unused.append(Unused(names[0], len(pixels), "it has no labels"))
@@ -147,7 +147,7 @@ def _pixel_columns(header: list[str], head: list[list[str]]) -> slice | None:
 
 
 def _arrangement(sample: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Colours come pixel by pixel or plane by plane. The right reading gives the smoother images."""
+    """Colours come pixel by pixel or plane by plane. The right way gives smoother images."""
     side, channels = _shape(sample.shape[1]) or (0, 0)
     options = (
         lambda x: x.reshape(-1, side, side, channels),

@@ -1,4 +1,4 @@
-"""Reads target arrays: class indices, class names, one-hot rows, several labels or values to regress."""
+"""Reads target arrays: class indices or names, one-hot rows, several labels, or values."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -69,7 +69,7 @@ def _scan(
     group_by: str,
     used: dict[str, str],
 ) -> Listing:
-    """Labels are (numbers, names), since a record may have either or both. It notes the keys `used`."""
+    """Labels are (numbers, names), since a record may have either. It notes the keys `used`."""
     listing, keys = Listing(), None
     with Window(tree.watch(file)) as window:
         for number, features in enumerate(records.scan(window)):

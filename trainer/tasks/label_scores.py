@@ -11,7 +11,7 @@ from trainer.tasks.task import Scores
 
 
 class ByLabel(NamedTuple):
-    """[labels] each: the images that have a label, those predicted to, those in both, and its AP."""
+    """[labels] each: the images that have a label, are predicted to, or both; and its AP."""
 
     examples: np.ndarray
     predicted: np.ndarray

@@ -50,7 +50,8 @@ class Multilabel:
     def summary(scores: Scores) -> str:
         return (
             f"mean average precision {scores['mean_average_precision']:.2%}, macro F1 "
-            f"{scores['macro_f1']:.2%}, micro F1 {scores['micro_f1']:.2%}, loss {scores['loss']:.4g}"
+            f"{scores['macro_f1']:.2%}, micro F1 {scores['micro_f1']:.2%}, "
+            f"loss {scores['loss']:.4g}"
         )
 
     @staticmethod

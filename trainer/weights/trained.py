@@ -92,7 +92,7 @@ class TrainedModel:
         return replace(self, pixel_max=wanted, preprocessing=replace(own, mean=mean, std=std))
 
     def for_files(self, files: Iterable[bytes]) -> Self:
-        """A model that has only seen 8 bits gets the range of these files, if their type is no guide.
+        """A model without a `pixel_range` gets that of these files, if their type is no guide.
 
         One that was trained on nearly black images has seen such files as their type scales them.
         """

@@ -42,6 +42,7 @@ def unused(
             and not counts.keys() & OTHER_PICTURES
         ):
             found.append(Unused(folder, 0, "it holds no images"))
+    found += [Unused(file, 0, "it cannot be read as a table") for file in tables.faults]
     if not has_votes:
         found += [
             Unused(".", 0, f"labels in {x} files are not read") for x in unread_labels(inventory)
@@ -135,7 +136,7 @@ def names_no_images(inventory: Inventory, file: str) -> InputError:
     )
 
 
-def refuse_without_images(inventory: Inventory, tables: list[Table], named: str) -> None:
+def refuse_without_images(inventory: Inventory, tables: Tables, named: str) -> None:
     """Says what is wrong, should no other source find anything."""
     totals = sum(inventory.others.values(), collections.Counter[str]())
     if pictures := sorted(totals.keys() & OTHER_PICTURES):
@@ -143,5 +144,7 @@ def refuse_without_images(inventory: Inventory, tables: list[Table], named: str)
             f"{inventory.tree.root} holds {counted(totals[pictures[0]], pictures[0] + ' file')}, a "
             "format that cannot be read. Convert them to PNG, JPEG or TIFF."
         )
-    if file := named or next((x.file for x in tables if _lists_images(x)), ""):
+    if fault := tables.fault(named):
+        raise Unlabelled(str(fault))
+    if file := named or next((x.file for x in tables.rest if _lists_images(x)), ""):
         raise Unlabelled(str(names_no_images(inventory, file)))

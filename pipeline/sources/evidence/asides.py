@@ -27,20 +27,20 @@ _COPY_WORDS = frozenset({"copy", "backup", "bak", "old"})
 
 def set_aside(top: Folder, inventory: Inventory) -> tuple[np.ndarray, np.ndarray]:
     """Takes them out of `top`. Returns for each image the reason and the folder's path, or ""."""
-    reasons, lures = texts(len(inventory.images)), texts(len(inventory.images))
+    reasons, folders = texts(len(inventory.images)), texts(len(inventory.images))
     judge = _Judge(inventory)
     for parent in top.folders():
         for name, folder in list(parent.children.items()):
             rules = judge.nested_copy, judge.named_copy, judge.masks, judge.output
             if reason := next(filter(None, (rule(folder, parent) for rule in rules)), ""):
                 images = parent.children.pop(name).below()
-                reasons[images], lures[images] = reason, folder.path
+                reasons[images], folders[images] = reason, folder.path
         if masks := judge.masks_among(parent.images):
-            reasons[masks], lures[masks] = "they are masks", "/"
+            reasons[masks], folders[masks] = "they are masks", "/"
             parent.images = sorted(set(parent.images) - set(masks))
     for parent in reversed(list(top.folders())):
         parent.children = {k: x for k, x in parent.children.items() if x.images or x.children}
-    return reasons, lures
+    return reasons, folders
 
 
 class _Judge:

@@ -21,7 +21,7 @@ _NO_LABELS = re.compile(r"|id|index|idx|unnamed\d*|k?fold|key|uuid|url|(note|com
 _DESCRIPTIVE = frozenset(
     "width height size bytes format roi bbox box xmin xmax ymin ymax date time datetime timestamp "
     "created url source license licence author photographer owner camera device site location "
-    "batch day folder caption text description comment comments note notes hash md sha status".split()
+    "batch day folder caption text description hash md sha status".split()
 )
 _LABEL_FILES = frozenset(
     "label labels class classes target targets annotations truth gt solution".split()
@@ -74,7 +74,8 @@ def take_splits(found: dict[str, np.ndarray], where: Callable[[int], str]) -> np
             splits = objects([meanings.get(cell) or words.split_of(cell) for cell in column])
             if (unknown := np.flatnonzero(splits == "")).size:
                 raise InputError(
-                    f"{where(unknown[0])}: the split {column[unknown[0]]!r} is none of train, val and test."
+                    f"{where(unknown[0])}: the split {column[unknown[0]]!r} is none of train, "
+                    "val and test."
                 )
             del found[name]
             return splits

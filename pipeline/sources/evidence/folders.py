@@ -1,36 +1,16 @@
-"""What the folders say: which are splits, which are classes, and what speaks against that."""
+"""What the folders say: which are splits, which are classes, and which are neither."""
 
-import collections
-import os
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.images import likeness
 from pipeline.runtime.text import flag, some
 from pipeline.sources import words
 from pipeline.sources.evidence import asides
-from pipeline.sources.evidence.inventory import Folder, Inventory, stem_of, texts
-from pipeline.sources.tree import Unlabelled
+from pipeline.sources.evidence.doubts import about_children, are_parts, class_names, level_pattern
+from pipeline.sources.evidence.inventory import Folder, Inventory, texts
 
-_PART_WORDS = (
-    words.FILLERS
-    | words.GROUPS
-    | {
-        *"part batch shard chunk fold folder dir disk vol volume day week month run upload export "
-        "download archive camera cam site seq sequence".split()
-    }
-)
-_DATE = re.compile(r"(199|20[0-3])\d([-_.]?[01]\d([-_.]?[0-3]\d)?([-_ T].*)?)?")
-_CAMERA = re.compile(r"\d{3}[A-Z_]{5}")  # As in DCIM/100CANON.
-# Words that say what was done with images, and not what they show.
-_STAGES = frozenset(
-    "misc extra more new old other others original originals processed resized cropped augmented "
-    "cleaned".split()
-)
 _DUMMIES = words.FILLERS | {*"0 unknown unlabeled unlabelled none dummy".split()}
 UNLABELLED = "it has no labels"
 
@@ -39,15 +19,15 @@ UNLABELLED = "it has no labels"
 class Folders:
     """For each image its split, class and group, and the reason to leave it out, or "".
 
-    `lures` has the folder of those that `asides.set_aside` found. If there is a `doubt`, the classes must not be used. `has_splits` says that they lie in split
-    folders, or hold them.
+    `aside_folders` has the folder for those that `asides.set_aside` found. If there is a `doubt`,
+    the classes must not be used. `has_splits` says that some folders are splits.
     """
 
     splits: np.ndarray
     classes: np.ndarray
     groups: np.ndarray
     asides: np.ndarray
-    lures: np.ndarray
+    aside_folders: np.ndarray
     doubt: InputError | None = None
     has_splits: bool = False
 
@@ -60,7 +40,8 @@ class Folders:
         if not self.are_classes:
             return ""
         image = int(np.argmax(self.classes != ""))
-        return f" For the folders' names, pass {level_pattern(paths[image].split('/').index(self.classes[image]))}."
+        depth = paths[image].split("/").index(self.classes[image])
+        return f" For the folders' names, pass {level_pattern(depth)}."
 
 
 def read(inventory: Inventory) -> Folders:
@@ -68,21 +49,6 @@ def read(inventory: Inventory) -> Folders:
     found = Folders(texts(count), texts(count), texts(count), *asides.set_aside(top, inventory))
     _Reader(inventory, found).read(top)
     return found
-
-
-def level_pattern(depth: int) -> str:
-    """The flag that makes classes of the folders with `depth` others above them."""
-    return flag("label_pattern", f"^{'[^/]+/' * depth}([^/]+)/")
-
-
-def are_parts(names: Iterable[str]) -> bool:
-    """Whether names such as `batch_1` or `2024-05-01` only divide a collection."""
-    return all(
-        _DATE.fullmatch(name)
-        or _CAMERA.fullmatch(name)
-        or (re.search(r"\d", name) and set(words.words(name)[-1:]) & _PART_WORDS)
-        for name in names
-    )
 
 
 class _Reader:
@@ -120,49 +86,49 @@ class _Reader:
         best = min(labelled, key=lambda x: len(words.other_words(x.name)), default=None)
         for folder in folders:
             if best and words.words(folder.name) != words.words(best.name):
-                reason = (
-                    f"{best.name} is the folder of that split" if folder in labelled else UNLABELLED
-                )
+                other = f"{best.name} is the folder of that split"
                 if folder in labelled and words.other_words(best.name):
                     self._doubt(
-                        f"{self._where(best)} and {folder.name} are both named like one split. Pass "
-                        "the training folder as --data, and the other split as --validation_data."
+                        f"{self.inventory.where(best)} and {folder.name} are named like the same "
+                        "split. Pass the training folder as --data, and the one to validate on as "
+                        "--validation_data."
                     )
-                self._leave(folder.below(), reason)
+                self._leave(folder.below(), other if folder in labelled else UNLABELLED)
 
     def _leave_beside(self, rest: Folder, train: Folder) -> None:
-        inner = _class_names(train)
+        """Unless they may be the validation split, or classes like `train` itself."""
+        inner, splits = class_names(train), self.found.splits
+        lacks_validation = set(splits[self.found.classes != ""]) <= {"train"}
+        outweigh = len(rest.children) > 1 and rest.count() > 1.5 * train.count()
+        outweigh = outweigh and set(splits) <= {"", "train"}
         for name, folder in rest.children.items():
-            is_alike = len(inner & _class_names(folder)) > max(len(inner) / 2, 1)
-            has_validation = set(self.found.splits[self.found.classes != ""]) > {"train"}
-            if (is_alike and not has_validation) or (
-                not folder.children
-                and len(rest.children) > 1
-                and rest.count() > 1.5 * train.count()
-                and len(set(self.found.splits)) < 3
-            ):
+            is_alike = len(inner & class_names(folder)) > max(len(inner) / 2, 1)
+            if (is_alike and lacks_validation) or (outweigh and not folder.children):
+                own, other = map(self.inventory.where, (train, folder))
                 self._doubt(
-                    f"{self._where(folder)} lies beside {train.name}, which may be a split or a class. "
-                    f"If it is a split, pass {flag('data', self._where(train))}, and "
-                    f"{flag('validation_data', self._where(folder))} to validate on {name}. If it "
-                    f"is a class, pass {level_pattern(train.path.count('/'))}."
+                    f"{other} lies beside {train.name}, which may be a split or a class. If it is "
+                    f"a split, pass {flag('data', own)}, and {flag('validation_data', other)} to "
+                    f"validate on {name}. If it is a class, pass {level_pattern(rest.depth)}."
                 )
         self._leave(rest.below(), "it lies beside the split folders")
 
     def _read_splits_in_classes(self, top: Folder) -> None:
         self.found.has_splits = True
         nested = [
-            x for x in top.children.values() if any(map(_class_names, _inner(x).children.values()))
+            x
+            for x in top.children.values()
+            if any(map(class_names, x.unwrapped().children.values()))
         ]
         if nested or are_parts(top.children):
             first = (nested or list(top.children.values()))[0]
+            one = flag("data", self.inventory.where(first))
             self._doubt(
-                f"{self._where(top)} holds several data sets, each with its splits: "
-                f"{some(list(top.children))}. Pass one, as in {flag('data', self._where(first))}."
+                f"{self.inventory.where(top)} holds several data sets, each with its splits: "
+                f"{some(list(top.children))}. Pass one, as in {one}."
             )
         for name, folder in top.children.items():
             self.found.classes[folder.below()] = name
-            for split in _inner(folder).children.values():
+            for split in folder.unwrapped().children.values():
                 self.found.splits[split.below()] = words.split_of(split.name)
         self._leave(top.images, "they lie beside the class folders")
 
@@ -171,13 +137,13 @@ class _Reader:
         if (inner := self._collection(top)) is not top:
             self._read_classes(inner, is_test)
             return
-        names, depth = list(top.children), _depth(top)
+        names = list(top.children)
         if len(names) == 1 and not self._is_class(names[0], is_test):
             return
         if len(top.images) > top.count() - len(top.images):
             return  # The folders are small ones, among loose images.
         if len(names) > 1 and not is_test:
-            self._look_for_doubts(top, names, depth)
+            self.found.doubt = self.found.doubt or about_children(top, self.inventory)
         if is_test and are_parts(names) and not set(names) & set(self.found.classes):
             return
         for name, folder in top.children.items():
@@ -193,7 +159,7 @@ class _Reader:
     def _collection(self, top: Folder) -> Folder:
         """The folder that holds the classes, if `top` only has it beside others, or in parts."""
         children = list(top.children.values())
-        nested = [x for x in children if _class_names(x)]
+        nested = [x for x in children if class_names(x)]
         if len(nested) == 1 and len(children) > 1 and words.key(nested[0].name) in words.FILLERS:
             self._leave(
                 sorted(set(top.below()) - set(nested[0].below())),
@@ -217,85 +183,12 @@ class _Reader:
         self._leave(top.images, "they lie beside the class folders")
         return merged
 
-    def _look_for_doubts(self, top: Folder, names: list[str], depth: int) -> None:
-        where, children = (
-            f"{self._where(top)} has the folders {some(names)}",
-            list(top.children.values()),
-        )
-        as_classes = f"If they are the classes, pass {level_pattern(depth)}."
-        inner = [_class_names(x) for x in children]
-        uses = collections.Counter(name for own in inner for name in own)
-        shared = sorted(name for name, count in uses.items() if count > 1)
-        largest = max(children, key=Folder.count)
-        if (
-            are_parts(names)
-            or self._are_shards(children)
-            or all(words.words(x) and set(words.other_words(x)) <= _STAGES for x in names)
-            or any(words.key(x) in words.CONTAINERS for x in names)
-        ):
-            self.found.doubt = self.found.doubt or Unlabelled(
-                f"{where}, which look like parts of one collection, so the images have no labels. "
-                f"Name a table of labels with --labels. {as_classes}"
-            )
-        elif (
-            2 * sum(map(bool, inner)) > len(inner)
-            and len(shared) > 1
-            and 2 * sum(uses[x] for x in shared) > uses.total()
-        ):
-            one = children[0]
-            self._doubt(
-                f"{where}, with the same folders below each: {some(shared)}. For only one of them, "
-                f"such as one rendering of the same pictures, pass {flag('data', self._where(one))}. "
-                f"To pool them, pass {level_pattern(_depth(_inner(one)))}. {as_classes}"
-            )
-        elif (
-            sum(map(bool, inner)) == 1
-            and _class_names(largest)
-            and largest.count() > 0.8 * top.count()
-        ):
-            self._doubt(
-                f"{where}, but nearly all images are in the folders below {largest.name}. If those "
-                f"are the classes, pass {flag('data', self._where(largest))}. "
-                + as_classes.replace("they", "the first")
-            )
-        elif self._show_the_same(children[0], children[1]):
-            self._doubt(
-                f"{where}, which hold the same pictures under the same names, like renderings of "
-                f"one collection. Name a table of labels with --labels. {as_classes}"
-            )
-
-    def _are_shards(self, folders: list[Folder]) -> bool:
-        """As in `00012/000120345.jpg` or `ab/ab93f0c1.jpg`."""
-        stems = [(x.name, stem_of(self.inventory.images[x.below()[-1]])) for x in folders]
-        return all(
-            len(name) > 1 and stem.startswith(name) and re.fullmatch(r"[\da-f]{8,}", stem)
-            for name, stem in stems
-        )
-
-    def _show_the_same(self, first: Folder, second: Folder) -> bool:
-        """Classes may number their files alike, so the pixels decide."""
-        a, b = (
-            {stem_of(self.inventory.images[x]): x for x in own.below()} for own in (first, second)
-        )
-        if len(shared := sorted(a.keys() & b.keys())) < max(0.9 * len(a), 0.9 * len(b), 3):
-            return False
-        pairs = zip(
-            *(self.inventory.sample([own[x] for x in shared]) for own in (a, b)), strict=True
-        )
-        return all(
-            x is not None
-            and y is not None
-            and not np.array_equal(x, y)
-            and likeness.correlation(likeness.thumbnail(x), likeness.thumbnail(y)) > 0.8
-            for x, y in pairs
-        )
-
     def _split_folders(self, top: Folder) -> dict[str, str]:
         """The split of each child that is one. `train` may also be a class, beside `truck`."""
         children = top.children
         named = {name: split for name in children if (split := words.split_of(name))}
         plain = {name: split for name, split in named.items() if not words.other_words(name)}
-        nested = {name for name in named if _class_names(children[name])}
+        nested = {name for name in named if class_names(children[name])}
         trains = [name for name in named if named[name] == "train"]
         held = [name for name in named if named[name] != "train"]
         if any(
@@ -328,9 +221,6 @@ class _Reader:
     def _doubt(self, message: str) -> None:
         self.found.doubt = self.found.doubt or InputError(message)
 
-    def _where(self, folder: Folder) -> str:
-        return os.path.normpath(self.inventory.tree.path(folder.path))
-
 
 def _merge(whole: Folder, part: Folder) -> None:
     whole.images += part.images
@@ -338,28 +228,7 @@ def _merge(whole: Folder, part: Folder) -> None:
         _merge(whole.children.setdefault(name, Folder(child.path)), child)
 
 
-def _inner(folder: Folder) -> Folder:
-    while (
-        len(folder.children) == 1
-        and not folder.images
-        and (only := next(iter(folder.children.values()))).children
-    ):
-        folder = only
-    return folder
-
-
-def _class_names(folder: Folder) -> set[str]:
-    """The names of the folders in it, if they could be classes."""
-    names = _inner(folder).children.keys()
-    return set(names) if len(names) > 1 and not are_parts(names) else set()
-
-
 def _holds_splits(folder: Folder) -> bool:
-    names = _inner(folder).children
+    names = folder.unwrapped().children
     found = {words.split_of(name) for name in names if not words.other_words(name)}
     return "train" in found and len(found - {""}) > 1
-
-
-def _depth(folder: Folder) -> int:
-    """How many folders lie above those in this one."""
-    return folder.path.count("/") + bool(folder.path)

@@ -79,6 +79,9 @@ class Inventory:
         path = self.tree.path(self.images[image])
         return os.path.getsize(path) if os.path.exists(path) else -1
 
+    def where(self, folder: "Folder") -> str:
+        return os.path.normpath(self.tree.path(folder.path))
+
     def sample(self, images: Sequence[int], count: int = 5) -> Iterator[np.ndarray | None]:
         """A few of the images, decoded, or None for one that cannot be."""
         for image in spread(images, count):
@@ -159,6 +162,17 @@ class Folder:
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def depth(self) -> int:
+        """How many folders lie above those in this one."""
+        return self.path.count("/") + bool(self.path)
+
+    def unwrapped(self) -> "Folder":
+        """The first from here down that does not merely wrap another with folders in it."""
+        only = next(iter(self.children.values()), self)
+        is_wrapper = len(self.children) == 1 and not self.images and only.children
+        return only.unwrapped() if is_wrapper else self
 
     def folders(self) -> Iterator["Folder"]:
         """This one, and all below it."""

@@ -101,8 +101,7 @@ def names_of(
     for table in tables:
         if not _NAMING_WORDS & set(words.words(table.name)):
             continue
-        table.head += table.rest
-        names = _by_number([row for _, row in table.head], min(map(int, numbers)))
+        names = _by_number(table.rows(), min(map(int, numbers)))
         found = {number: names[number] for number in numbers if names.get(number)}
         if len(set(found.values())) == len(numbers):
             return found, table

@@ -14,8 +14,8 @@ _PREFIXES = (
     words.FILLERS
     | words.GROUPS
     | {
-        *"dsc dscn dscf dji gopr pxl mvimg vid pic picture photo frame scan screenshot capture sample "
-        "file untitled download tile patch crop cam camera id p".split()
+        *"dsc dscn dscf dji gopr pxl mvimg vid pic picture photo frame scan screenshot capture "
+        "sample file untitled download tile patch crop cam camera id p".split()
     }
 )
 
@@ -35,7 +35,10 @@ def before_the_number(paths: Sequence[str]) -> np.ndarray:
 def may_be_classes(labels: np.ndarray) -> bool:
     """Of what `before_the_number` found."""
     distinct = set(labels)
-    is_generic = (not x or set(words.words(x)) & _PREFIXES or words.split_of(x) for x in distinct)
+    is_generic = (
+        len(x.encode()) < 2 or set(words.words(x)) & _PREFIXES or words.split_of(x)
+        for x in distinct
+    )
     return 1 < len(distinct) <= len(labels) / 2 and not any(is_generic)
 
 

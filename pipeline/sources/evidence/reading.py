@@ -9,21 +9,22 @@ from pipeline.index.dataset import Unused
 from pipeline.runtime.text import counted, flag, some
 from pipeline.sources import words
 from pipeline.sources.evidence import accounts, folders, names, splits, survey, targets
+from pipeline.sources.evidence.columns import one_to_one
 from pipeline.sources.evidence.finder import UNCLEAR
 from pipeline.sources.evidence.inventory import Inventory, objects
 from pipeline.sources.evidence.sheets import Sheet
-from pipeline.sources.evidence.table import Table
+from pipeline.sources.evidence.survey import Tables
 from pipeline.sources.evidence.targets import Rows
 from pipeline.sources.evidence.votes import Count, Vote
 from pipeline.sources.settings import DataSettings
-from pipeline.sources.tree import TEST_SPLIT, Unlabelled
+from pipeline.sources.tree import Unlabelled
 
 MOST_UNLISTED = 0.2  # The share of the images that a table may leave out, unless it was asked for.
 
 
 @dataclass
 class Result:
-    """The rows of the training and validation splits, each image's group, and words for the user."""
+    """The rows of both splits, each image's group, any declared classes, and words for the user."""
 
     train: Rows
     validation: Rows
@@ -36,7 +37,8 @@ class Result:
 
 def decide(inventory: Inventory, settings: DataSettings, named: str = "") -> Result | None:
     """None if there are no images. `named` is the table that the user has named, if any."""
-    opened = survey.open_all(inventory, named)
+    needs_tables = not settings.label_pattern or settings.group_by
+    opened = survey.open_all(inventory, named) if needs_tables else Tables()
     if not inventory.images:
         accounts.refuse_without_images(inventory, opened, named)
         return None
@@ -45,14 +47,14 @@ def decide(inventory: Inventory, settings: DataSettings, named: str = "") -> Res
 
 class _Decision:
     def __init__(
-        self, inventory: Inventory, settings: DataSettings, named: str, opened: list[Table]
+        self, inventory: Inventory, settings: DataSettings, named: str, opened: Tables
     ) -> None:
         self.inventory, self.settings, self.named = inventory, settings, named
         self.paths, self.root = inventory.images, inventory.tree.root
         self.folders = folders.read(inventory)
-        if settings.label_pattern and not settings.group_by:
-            opened = []
         self.tables = survey.sort(opened, inventory, self.folders, settings, named)
+        if fault := self.tables.fault(named):  # A table that cannot be used never gives way.
+            raise InputError(f"{fault}{self.folders.offer(self.paths)}")
         self.reasons = self.folders.asides.copy()  # Why each image is left out, should it be.
         self.sources: list[str] = []  # Where the labels come from.
         self.classes: tuple[str, ...] = ()
@@ -70,13 +72,13 @@ class _Decision:
             lists, self._named_sheets(), votes, self.folders, self.inventory.tree
         )
         rows = self._with_other_splits(rows)
+        if self.folders.are_classes and self.folders.has_splits:  # They give the order too.
+            rows = rows.take(np.argsort(rows.images, kind="stable"))
         self._refuse_unlabelled(rows, of_image, votes)
-        train, validation = self._divide(rows, of_image)
+        train, validation = splits.divide(rows, of_image, self.reasons, self.inventory.tree)
         groups, grouped_by = splits.groups(
             self.tables.sheets, votes, self.folders, self.settings.group_by
         )
-        used = np.concatenate([train.images, validation.images])
-        self.reasons[used[used >= 0]] = ""
         unused = accounts.unused(self.inventory, self.reasons, self.tables, bool(votes))
         layout = self._layout(by_lists, bool(len(validation)))
         return Result(train, validation, groups, self.classes, layout, grouped_by, unused)
@@ -106,12 +108,8 @@ class _Decision:
             if split := words.split_of(label):
                 others = set(labels[found.splits == split])
                 found.splits[(labels == label) & (others == {label})] = ""
-        is_named = np.array(
-            [
-                not x or x.rpartition("/")[2] == label
-                for x, label in zip(found.lures, labels, strict=True)
-            ]
-        )
+        set_aside = objects([path.rpartition("/")[2] or path for path in found.aside_folders])
+        is_named = (set_aside == "") | (set_aside == labels)
         self.reasons[(labels != "") & is_named] = ""
         self.reasons[(labels == "") & (self.reasons == "")] = "--label_pattern is not found in it"
         self.sources.append("the images' paths, by --label_pattern")
@@ -143,6 +141,8 @@ class _Decision:
         labels = names.before_the_number([self.paths[x] for x in images])
         if not names.may_be_classes(labels) or accounts.unread_labels(self.inventory):
             return None
+        if one_to_one(labels, objects([self.paths[x].rpartition("/")[0] for x in images])):
+            return None  # They say no more than the folders, which are in doubt.
         tests = np.flatnonzero(is_open & (self.folders.splits == "test"))
         of_tests = names.before_the_number([self.paths[x] for x in tests])
         if set(of_tests) <= set(labels):
@@ -155,8 +155,8 @@ class _Decision:
             if (unclear := np.flatnonzero(vote.sheet.images == UNCLEAR)).size:
                 raise InputError(
                     f"{vote.sheet.where(unclear[0])}: several images in {self.root} are called "
-                    f"{vote.sheet.names[unclear[0]]!r}. Give their folders in the table, or pass one "
-                    f"folder as --data, with {flag('labels', self.inventory.tree.path(vote.file))}."
+                    f"{vote.sheet.names[unclear[0]]!r}. Give their folders in the table, or pass "
+                    f"one folder as --data, with {vote.flag(self.inventory.tree)}."
                 )
         spellings = [count.as_folders(vote) for vote in votes]
         has_folders = [self.folders.classes[vote.sheet.found].any() for vote in votes]
@@ -195,28 +195,20 @@ class _Decision:
         return Rows.together(parts)
 
     def _with_other_splits(self, rows: Rows) -> Rows:
-        """A split in which nothing has a label yet gets them from its folders, or by ImageNet's numbers."""
-        has_label = rows.covers(len(self.paths))
-        for split in words.SPLIT_WORDS:
-            images = np.flatnonzero((self.folders.splits == split) & (self.reasons == ""))
-            if self.settings.label_pattern or has_label[images].any() or not len(images):
+        """A split without any label yet gets them from its folders, or by ImageNet's numbers."""
+        has_label, found = rows.covers(len(self.paths)), self.folders
+        for split in () if self.settings.label_pattern else (*words.SPLIT_WORDS, ""):
+            images = np.flatnonzero((found.splits == split) & (self.reasons == ""))
+            if has_label[images].any() or not len(images):
                 continue
-            labels, source = self.folders.classes[images], "the folders' names"
-            if not (
-                labels.all()
-                and self.folders.are_classes
-                and (split == "train" or set(labels) <= set(rows.labels))
-            ):
-                labels, source = (
-                    names.by_imagenet_number([self.paths[x] for x in images]),
-                    "ImageNet's list of validation labels",
-                )
+            labels, source = found.classes[images], "the folders' names"
+            fit = split == "train" or (split and set(labels) <= set(rows.labels))
+            if not (fit and labels.all() and found.are_classes):
+                labels = names.by_imagenet_number([self.paths[x] for x in images])
+                source = "ImageNet's list of validation labels"
             if labels.all():
                 rows = Rows.together([rows, Rows.of(images, labels)])
                 self.sources.append(source)
-        if not len(rows) and (labels := names.by_imagenet_number(self.paths)).all():
-            self.sources.append("ImageNet's list of validation labels")
-            return Rows.of(np.arange(len(labels)), labels)
         return rows
 
     def _refuse_unlabelled(self, rows: Rows, of_image: np.ndarray, votes: list[Vote]) -> None:
@@ -231,42 +223,27 @@ class _Decision:
             problem = f"{self.inventory.tree.path(first)} has no label."
             if len(rows):
                 train = self.paths[rows.images[0]].rpartition(f"/{rows.labels[0]}/")[0]
-                problem += f" To train without its folder, pass {flag('data', self.inventory.tree.path(train))}."
+                without = flag("data", self.inventory.tree.path(train))
+                problem += f" To train without its folder, pass {without}."
             raise accounts.no_labels(self.inventory, self.tables, problem)
+        is_chosen = self.named or (self.settings.target_columns and self.inventory.sidecars)
         listers = some([str(vote.sheet.tables[0]) for vote in votes])
         self.reasons[unlabelled] = f"there is no label for it in {listers}"
-        if len(unlabelled) > MOST_UNLISTED * (len(rows) + len(unlabelled)) and not self.named:
-            other = self.folders.offer(self.paths)
+        if len(unlabelled) > MOST_UNLISTED * (len(rows) + len(unlabelled)) and not is_chosen:
+            only, other = votes[0].flag(self.inventory.tree), self.folders.offer(self.paths)
             raise InputError(
-                f"{counted(len(unlabelled), 'image')} in {self.root}, such as {self.paths[unlabelled[0]]}, "
-                f"have no label in {listers}, which labels {len(rows):,}. To train on only those, "
-                f"pass {flag('labels', self.inventory.tree.path(votes[0].file))}.{other}"
+                f"{counted(len(unlabelled), 'image')} in {self.root}, such as "
+                f"{self.paths[unlabelled[0]]}, have no label in {listers}, which labels "
+                f"{len(rows):,}. To train on only those, pass {only}.{other}"
             )
-
-    def _divide(self, rows: Rows, of_image: np.ndarray) -> tuple[Rows, Rows]:
-        own = rows.splits
-        of_row = np.where(rows.images >= 0, of_image[rows.images], own)
-        keep = (own == "") | (own == of_row)  # An image that two splits list stays in one.
-        present = set(of_row[keep])
-        train = next(split for split in ("train", "", "validation", "test") if split in present)
-        if train != "train" and "train" in set(own):
-            raise InputError(f"Every training image in {self.root} is listed for validation too.")
-        scored = (
-            "test"
-            if self.inventory.tree.wants_test or "validation" not in present
-            else "validation"
-        )
-        found = rows.images >= 0
-        self.reasons[rows.images[found]] = "it is in no split"
-        self.reasons[rows.images[found & (of_row == "test")]] = TEST_SPLIT
-        self.reasons[rows.images[found & (of_row == "validation")]] = "it is the validation split"
-        is_scored = keep & (of_row == scored) & (scored != train or self.inventory.tree.wants_test)
-        return rows.take(keep & (of_row == train)), rows.take(is_scored)
 
     def _layout(self, by_lists: str, has_validation: bool) -> str:
         how = f", and splits from {by_lists or 'the folders'}" if has_validation else ""
         layout = f"Image files, with labels from {' and '.join(dict.fromkeys(self.sources))}{how}."
         for table in (table for sheet in self.tables.sheets for table in sheet.tables):
             if not table.encoding.startswith("utf"):
-                return f"{layout} {table.file} is not UTF-8, and was read as {table.encoding}: if its names look wrong, save it as 'CSV UTF-8'."
+                return (
+                    f"{layout} {table.file} is not UTF-8, and was read as {table.encoding}: if its "
+                    "names look wrong, save it as 'CSV UTF-8'."
+                )
         return layout

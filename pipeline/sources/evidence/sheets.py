@@ -233,7 +233,8 @@ def _read_rows(table: Table, column: int, finder: Finder, context: Context) -> S
     keep = _rows_of_data(cells, column, header, finder)
     if (long := np.flatnonzero(keep & (beyond != ""))).size:
         raise InputError(
-            f"{table}, line {lines[long[0]]}: more cells than columns. Quote a cell that holds a comma."
+            f"{table}, line {lines[long[0]]}: more cells than columns. Quote a cell that holds "
+            "a comma."
         )
     lines, cells = lines[keep], [x[keep] for x in cells]
     names, others = cells[column], columns.by_name(table, header, cells, column)

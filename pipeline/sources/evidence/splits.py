@@ -10,8 +10,9 @@ from pipeline.sources.evidence import columns
 from pipeline.sources.evidence.folders import Folders
 from pipeline.sources.evidence.inventory import texts
 from pipeline.sources.evidence.sheets import Sheet
+from pipeline.sources.evidence.targets import Rows
 from pipeline.sources.evidence.votes import Vote
-from pipeline.sources.tree import Tree
+from pipeline.sources.tree import TEST_SPLIT, Tree
 
 
 def of_images(
@@ -40,6 +41,27 @@ def of_images(
     found[is_moved] = listed[is_moved]
     files = [str(table) for family in families.values() for x in family for table in x.tables]
     return found, some(files) if adds_splits else ""
+
+
+def divide(rows: Rows, of_image: np.ndarray, reasons: np.ndarray, tree: Tree) -> tuple[Rows, Rows]:
+    """The rows to train on and to score. It notes in `reasons` why any others are left out."""
+    of_row = np.where(rows.images >= 0, of_image[rows.images], rows.splits)
+    keep = (rows.splits == "") | (rows.splits == of_row)  # An image of two splits stays in one.
+    present = set(of_row[keep])
+    train = next(split for split in ("train", "", "validation", "test") if split in present)
+    if train != "train" and "train" in set(rows.splits):
+        raise InputError(f"Every training image in {tree.root} is listed for validation too.")
+    scored = "test" if tree.wants_test or "validation" not in present else "validation"
+    is_train = keep & (of_row == train)
+    is_scored = keep & (of_row == scored) & (scored != train or tree.wants_test)
+    for of_rows, reason in (
+        (keep, "it is in no split"),
+        (of_row == "test", TEST_SPLIT),
+        (of_row == "validation", "it is the validation split"),
+        (is_train | is_scored, ""),
+    ):
+        reasons[rows.images[of_rows & (rows.images >= 0)]] = reason
+    return rows.take(is_train), rows.take(is_scored)
 
 
 def _of_family(sheets: list[Sheet], voters: set[int], images: int, wants_test: bool) -> np.ndarray:

@@ -19,54 +19,54 @@ _GUESSES = frozenset("submission submissions predictions prediction preds guesse
 
 @dataclass
 class Tables:
-    """`guesses` are a model's answers, or a form for them. `rest` are not about the images."""
+    """`guesses` are a model's answers, or a form for them. `rest` are not about the images.
+
+    `faults` has the error of each file that may be about them, but cannot be used.
+    """
 
     sheets: list[Sheet] = field(default_factory=list)
     guesses: list[Sheet] = field(default_factory=list)
     rest: list[Table] = field(default_factory=list)
+    faults: dict[str, InputError] = field(default_factory=dict)
+
+    def fault(self, named: str) -> InputError | None:
+        """The first that matters. If the user has `named` a table, only its family does."""
+        family = words.without_split(named)
+        own = (x for file, x in self.faults.items() if family in ("", words.without_split(file)))
+        return next(own, None)
 
 
-def open_all(inventory: Inventory, named: str) -> list[Table]:
-    """Also adds to the inventory the images that they list elsewhere. `named` is the user's."""
-    found = []
+def open_all(inventory: Inventory, named: str) -> Tables:
+    """All as `rest`. It adds to the inventory the images that they list elsewhere."""
+    found = Tables()
     for file in inventory.tables:
-        if suffix_of(file) == ".parquet" and not inventory.images and file != named:
-            continue
-        try:
-            opened = [x for x in table.open_tables(inventory.tree, file) if x.head]
-        except InputError:
-            # Any .txt or .json file may be mere notes, but a table may not hide behind a fault.
-            own = set(words.words(os.path.basename(file)))
-            if (
-                file == named
-                or suffix_of(file) not in (".txt", ".json")
-                or own & {"labels", "metadata", "train"}
-            ):
-                raise
-            continue
-        found += opened
-    known = set(inventory.images) if found else set()
-    for place, opened_table in enumerate(found):
-        if (column := _column_from_elsewhere(opened_table, inventory, known)) is not None:
-            opened_table.head += opened_table.rest
-            paths = (
-                _written(opened_table, row[column])
-                for _, row in opened_table.head
-                if column < len(row)
-            )
+        if suffix_of(file) != ".parquet" or inventory.images or file == named:
+            try:
+                found.rest += [x for x in table.open_tables(inventory.tree, file) if x.head]
+            except InputError as error:
+                if file == named or _may_hold_labels(inventory.tree.path(file)):
+                    found.faults[file] = error
+    known = set(inventory.images) if found.rest else set()
+    for opened in found.rest:
+        if (column := _column_from_elsewhere(opened, inventory, known)) is not None:
+            paths = (_written(opened, row[column]) for row in opened.rows() if column < len(row))
             new = [x for x in dict.fromkeys(paths) if _is_elsewhere(x, inventory, known)]
             inventory.images += new
             known.update(new)
             for folder in {os.path.dirname(path) for path in new}:
                 inventory.tree.watch(folder)
-            found[place] = Table(
-                opened_table.file,
-                iter(opened_table.head),
-                opened_table.header,
-                opened_table.part,
-                opened_table.encoding,
-            )
     return found
+
+
+def _may_hold_labels(path: str) -> bool:
+    """Text and JSON files may be mere notes or logs."""
+    with open(path, "rb") as file:
+        start = file.read(2**16).replace(b"\0", b"").lower()
+    return (
+        suffix_of(path) not in (".txt", ".json", ".jsonl")
+        or bool({"labels", "metadata", "train"} & set(words.words(os.path.basename(path))))
+        or any(suffix.encode() in start for suffix in decode.SUFFIXES)
+    )
 
 
 def _written(opened: Table, cell: str) -> str:
@@ -100,13 +100,16 @@ def _column_from_elsewhere(opened: Table, inventory: Inventory, known: set[str])
 
 
 def sort(
-    opened: list[Table], inventory: Inventory, folders: Folders, settings: DataSettings, named: str
+    found: Tables, inventory: Inventory, folders: Folders, settings: DataSettings, named: str
 ) -> Tables:
-    """A column of mere numbers is first tried as a key, and only then as the images' names."""
-    found, count = Tables(), len(inventory.images)
-    opened = _of_sidecars(inventory, folders, settings) + opened
-    if not (opened and count):
-        return Tables(rest=opened)
+    """Moves what it can out of `found.rest`.
+
+    A column of mere numbers is first tried as a key, and only then as the images' names.
+    """
+    is_sought = not settings.label_pattern or settings.group_by
+    opened = (_of_sidecars(inventory, folders, settings) if is_sought else []) + found.rest
+    if not opened:
+        return found
     reader = sheets.Reader(inventory, folders.splits, folders.asides != "")
     image_columns = {id(x): reader.image_column(x) for x in opened}
     top = Folder.holding(inventory.images) if None in image_columns.values() else None
@@ -115,10 +118,14 @@ def sort(
         for own in opened:
             column = image_columns[id(own)]
             sheet = None
-            if column and column[1] == unmistakable:
-                sheet = reader.read(own, *column)
-            elif top and not column and not unmistakable:
-                sheet = reader.read_by_folder(own, top, folders.are_classes)
+            try:
+                if column and column[1] == unmistakable:
+                    sheet = reader.read(own, *column)
+                elif top and not column and not unmistakable:
+                    sheet = reader.read_by_folder(own, top, folders.are_classes)
+            except InputError as error:
+                found.faults[own.file] = error
+                continue
             if not sheet:
                 waiting.append(own)
             elif own.file != named and _is_guesses(sheet):
@@ -127,7 +134,7 @@ def sort(
                 read.append(sheet)
         # Each split may number its rows anew, so its own tables are joined first.
         waiting = _join_all(read, waiting, _belongs_to)
-        found.sheets += sheets.together(read, count)
+        found.sheets += sheets.together(read, len(inventory.images))
         opened = _join_all(
             found.sheets, waiting, lambda table, sheet: not words.split_of(table.name)
         )
@@ -153,9 +160,7 @@ def _belongs_to(other: Table, sheet: Sheet) -> bool:
 
 
 def _is_guesses(sheet: Sheet) -> bool:
-    is_scored = {"index", "label", "probability"} <= set(
-        sheet.cells
-    )  # As `trainer.predict` writes.
+    is_scored = {"index", "label", "probability"} <= sheet.cells.keys()  # From `trainer.predict`.
     return is_scored or bool(_GUESSES & set(words.words(sheet.tables[0].name)))
 
 

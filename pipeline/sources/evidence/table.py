@@ -51,6 +51,12 @@ class Table:
     def __str__(self) -> str:
         return self.file + f" ({self.part})" * bool(self.part)
 
+    def rows(self) -> list[list[str]]:
+        """All of them, for a table that is not read by `columns`, or is read twice."""
+        rest = list(self.rest)
+        self.rest = iter(rest)
+        return [row for _, row in self.head + rest]
+
     def columns(self, first: int, width: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """The numbers of the lines and the cells by column, from row `first` on. Call it once.
 

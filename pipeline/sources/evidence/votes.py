@@ -16,6 +16,7 @@ from pipeline.sources.evidence.inventory import Inventory, objects, suffix_of, t
 from pipeline.sources.evidence.sheets import Sheet
 from pipeline.sources.evidence.table import SIDECARS
 from pipeline.sources.settings import DataSettings
+from pipeline.sources.tree import Tree
 
 _BOXED = re.compile(r"(\S+)( [\d.]+){4}( .*)?")
 
@@ -37,6 +38,12 @@ class Vote:
     def file(self) -> str:
         return self.sheet.tables[0].file
 
+    def flag(self, tree: Tree) -> str:
+        """The one that chooses these labels."""
+        if self.file == SIDECARS:
+            return flag("target_columns", ",".join(self.targets))
+        return flag("labels", tree.path(self.file))
+
     def take(self, rows: np.ndarray) -> "Vote":
         return replace(self, sheet=self.sheet.take(rows), labels=self.labels[rows])
 
@@ -53,6 +60,7 @@ class Count:
             settings,
             named,
         )
+        self.tree = inventory.tree
         self.are_classes, self.class_names = folders.are_classes, set(folders.classes) - {""}
 
     def votes(self, sheets: list[Sheet]) -> list[Vote]:
@@ -96,7 +104,7 @@ class Count:
         sheet = vote.sheet
         row = int(np.argmax(sheet.images >= 0))
         path, name = (
-            self.inventory.tree.path(self.inventory.images[sheet.images[row]]),
+            self.tree.path(self.inventory.images[sheet.images[row]]),
             as_path(sheet.names[row]),
         )
         is_spelled_out = "/" in name and path.rpartition("/")[0].endswith(
@@ -166,8 +174,9 @@ class Count:
         is_amount = self.is_own_listing(vote) and self.settings.task == "regression"
         if (may_be_stale or not (is_sure or is_amount)) and one_to_one(labels, classes) is None:
             raise InputError(
-                f"{vote} and the folders in {self.inventory.tree.root} give different labels. For "
-                f"the table's, pass {self._flag(vote)}.{self.folders.offer(self.inventory.images)}"
+                f"{vote} and the folders in {self.tree.root} give different labels. For "
+                f"the table's, pass {vote.flag(self.tree)}."
+                + self.folders.offer(self.inventory.images)
             )
 
     def _beside(self, vote: Vote, earlier: list[Vote]) -> Vote:
@@ -179,8 +188,8 @@ class Count:
             spelling = one_to_one(vote.labels[both], theirs[vote.sheet.images[both]])
             if spelling is None or (len(vote.targets) != len(other.targets) and not both.any()):
                 raise InputError(
-                    f"{other} and {vote} in {self.inventory.tree.root} give different labels. "
-                    f"Pass {self._flag(other)} or {self._flag(vote)}."
+                    f"{other} and {vote} in {self.tree.root} give different labels. "
+                    f"Pass {other.flag(self.tree)} or {vote.flag(self.tree)}."
                 )
             if both.any():
                 vote = vote.take(~both & (vote.sheet.images >= 0))
@@ -202,20 +211,11 @@ class Count:
 
     def _columns(self, sheet: Sheet) -> str:
         table = sheet.tables[0]
-        name = (
-            "Each of " + SIDECARS
-            if table.file == SIDECARS
-            else self.inventory.tree.path(str(table))
-        )
+        name = "Each of " + SIDECARS if table.file == SIDECARS else self.tree.path(str(table))
         return f"{name} has the columns {some(list(sheet.cells), 50) or 'of the images alone'}"
-
-    def _flag(self, vote: Vote) -> str:
-        if vote.file == SIDECARS:
-            return flag("target_columns", ",".join(vote.targets))
-        return flag("labels", self.inventory.tree.path(vote.file))
 
 
 def _repeats_features(choice: Choice, first: Vote) -> bool:
-    """Whether a table has only columns that the first has beside its labels, as a test table does."""
+    """Whether a table has only the columns that the first has beside its labels."""
     others = first.sheet.cells.keys() - set(first.targets)
     return first.sheet.has_header and {*choice.targets, *choice.candidates} <= others

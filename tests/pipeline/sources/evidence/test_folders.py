@@ -260,7 +260,7 @@ def test_validation_data_is_joined_by_name(d):
     "names", [("train_images", "extra_images"), ("raw", "processed"), ("train", "misc")]
 )
 def test_two_folders_whose_names_say_nothing_are_asked_about(d, names):
-    d.add("{name}/{n}.jpg", (6, 5), names)
+    d.add("{name}/{name[0]}x{n}.jpg", (6, 5), names)
     (offer,) = d.refusal("parts of one collection")
     d.check(11, classes=names, **offer)
 

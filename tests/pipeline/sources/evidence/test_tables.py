@@ -169,8 +169,8 @@ def test_a_table_in_each_class_folder_and_one_for_a_flat_test_split(d):
 
 def test_lists_give_a_flat_split_the_names_of_the_class_folders(d):
     d.text("train.txt", (f"{p[6:]} {2 - k}" for p, _, k in d.add("train/{name}/{i}.jpg")))
-    d.text("val.txt", (f"{p[4:]} {2 - k}" for p, _, k in d.add("val/{n}.jpg", FEW)))
-    d.check(15, 5)
+    d.text("val.txt", (f"{p[4:]} {2 - k}" for p, _, k in d.add("val/{n}.jpg", FEW)[::-1]))
+    assert d.check(15, 5).validation.name(0) == "val/0.jpg"
 
 
 @pytest.mark.parametrize("pattern", ["images/{name}/{n}.jpg", "images/{n}.jpg"])
@@ -419,3 +419,14 @@ def test_a_file_for_each_image_may_lie_in_another_folder(d):
     for path, name, _ in rows:
         d.text(f"about/{stem(path)}.jpg.json", json.dumps({"class": name}))
     d.check(30)
+
+
+def test_a_broken_table_gives_way_only_to_a_flag(d):
+    rows = d.add("{name}/{n}.jpg")
+    d.text("runs/metrics.jsonl", '{"step": 1}', '{"step": 2, "lo')
+    d.check()
+    d.text("old.csv", "file,label", "0.jpg,elm,oak")
+    (offer,) = d.refusal("old.csv, line 2: more cells")
+    d.check(**offer)
+    d.text("new.csv", (f"{p},{c}" for p, c, _ in rows))
+    d.check(labels="new.csv")
