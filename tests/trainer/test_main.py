@@ -50,7 +50,8 @@ def test_help_lists_every_setting_without_loading_tensorflow():
 def test_mistakes_exit_2_with_a_short_message(flags, message):
     done = main(*flags)
     assert (done.returncode, done.stdout) == (2, "")
-    assert message in done.stderr.splitlines()[-1] and len(done.stderr.splitlines()) <= 2
+    lines = [x for x in done.stderr.splitlines() if not x.startswith(("Data: ", "  "))]
+    assert message in lines[-1] and len(lines) <= 2
     assert len(done.stderr.splitlines()[-1]) < 400
 
 
@@ -123,7 +124,8 @@ def test_a_wheel_from_a_git_url_runs_the_main_job_quietly_from_any_folder(tmp_pa
     flags = ["--strategy=mirrored", "--cpu_replicas=2", "--steps=2", "--batch_size=32"]
     done = main(*flags, env={"PYTHONPATH": str(site)})
     assert (done.returncode, done.stdout) == (0, "")
-    sample, headline, *steps, last = done.stderr.splitlines()
+    sample, _, classes, _, headline, *steps, last = done.stderr.splitlines()
+    assert "10 classes: Ankle boot (500)" in classes
     assert "built-in sample" in sample and "--data=" in sample
     assert "resnet34 on 2 x CPU (mirrored), float32, XLA off" in headline and "batch 32" in headline
     assert all(line.startswith("step ") for line in steps) and last.startswith("Finished")

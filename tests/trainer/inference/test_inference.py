@@ -42,7 +42,8 @@ def test_evaluate_gives_the_runs_own_result(trained_run, photos):
         "trainer.evaluate", f"--weights={trained_run}", f"--data={photos}", "--json"
     )
     found, result = json.loads(done.stdout), json.loads((trained_run / "result.json").read_text())
-    assert (done.stderr, set(found)) == ("", {"examples", "loss", "top1", "top5", "skipped"})
+    assert done.stderr.startswith("Data: ") and len(done.stderr.splitlines()) == 3  # The reading.
+    assert set(found) == {"examples", "loss", "top1", "top5", "skipped"}
     assert found == {key: pytest.approx(result[key], rel=1e-4) for key in found}
 
 
@@ -158,7 +159,7 @@ def test_bad_files_are_named_and_the_rest_go_on(trained_run):
 def test_a_run_ends_with_its_report_in_tensorboard():
     x, y = support.fashion(10)
     names = np.array(["![a](b)", "<b>x</b>\n# y", "|`$\\z$"])
-    trainer.train(support.config(cpu_replicas=2), (x, names[y]), (x, names[y]))
+    trainer.train(support.config(cpu_replicas=2, task="classification"), (x, names[y]), (x, names[y]))
     events = EventAccumulator("run/tensorboard").Reload()
     assert [events.Images(name)[0].step for name in ("confusion", "mistakes")] == [6, 6]
     page = markdown_to_safe_html(events.Tensors("accuracy_by_class")[0].tensor_proto.string_val[0])

@@ -46,6 +46,7 @@ def test_a_run_learns_and_leaves_its_files(photos):
         "steps",
         "cache_dir",
         "target_columns",
+        *("validation_data", "labels", "label_pattern", "group_by", "pixel_range"),
         "join_timeout",
         "weights",
         "reference_batch",
