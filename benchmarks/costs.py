@@ -64,7 +64,7 @@ def callback_costs(data: str) -> list[list[object]]:
     size = settings.preprocessing.image_size
     for phase in schedule.phases(settings.schedule, settings.model.network, size, plan.steps):
         batches = loader.iterate(loader.training(0, 2**40, phase.size))
-        step = functools.partial(run.step, batches, 0.001, phase.shallow)
+        step = functools.partial(run.step, batches, phase.shallow)
         stepping, start = stepping + (phase.stop - start) * _second_call(step), phase.stop
     run.progress = replace(run.progress, step=plan.steps)
     with tempfile.TemporaryDirectory() as scratch:
@@ -85,7 +85,10 @@ def callback_costs(data: str) -> list[list[object]]:
         epochs = round(plan.epoch(plan.steps))
         kinds = {
             "Logging": (log, plan.steps // settings.logging.log_steps),
-            "Histograms": (lambda: board.on_step(view), epochs + 1),
+            "Histograms, which are counted on another thread": (
+                lambda: (view.weights(), view.gradients()),
+                epochs + 1,
+            ),
             "Checkpoints, and the best weights after every epoch": (
                 save,
                 int(stepping / settings.logging.checkpoint_seconds) + epochs,

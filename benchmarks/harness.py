@@ -45,8 +45,17 @@ def python(environment: str | None) -> str:
     return interpreter
 
 
-def call(environment: str | None, function: str, *arguments: Any, **variables: str) -> Any:
-    """Calls `module:function` in a new process. Arguments and result travel as JSON."""
+def call(
+    environment: str | None,
+    function: str,
+    *arguments: Any,
+    within: Sequence[str] = (),
+    **variables: str,
+) -> Any:
+    """Calls `module:function` in a new process, `within` a command such as taskset.
+
+    Arguments and result travel as JSON.
+    """
     module, name = function.split(":")
     code = (
         f"import json, os, sys, {module}\n"
@@ -55,7 +64,7 @@ def call(environment: str | None, function: str, *arguments: Any, **variables: s
     )
     # A peer must not inherit the switches that importing our packages sets.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
-    words = [python(environment), "-c", code, json.dumps(arguments)]
+    words = [*within, python(environment), "-c", code, json.dumps(arguments)]
     return json.loads(_output(function, words, inherited | variables).splitlines()[-1])
 
 

@@ -12,14 +12,19 @@ import numpy as np
 from benchmarks.timing import STEPS_A_WAIT, step_seconds
 from pipeline.runtime import machine, schema
 from trainer import Config
+from trainer.config import hardware
 from trainer.config.settings import GROUPS
+from trainer.distributed.cluster import Cluster
 from trainer.training.request import Request
 
+ALONE = Cluster()
 _OPEN = contextlib.ExitStack()
 atexit.register(_OPEN.close)
 
 
-def assemble(config: Config, arrays: dict[str, np.ndarray] | None = None) -> tuple[Any, Any]:
+def assemble(
+    config: Config, arrays: dict[str, np.ndarray] | None = None, cluster: Cluster = ALONE
+) -> tuple[Any, Any]:
     """A run at step 0, and its batches."""
     machine.import_tensorflow()
     from trainer.distributed import devices
@@ -27,43 +32,74 @@ def assemble(config: Config, arrays: dict[str, np.ndarray] | None = None) -> tup
 
     request = Request(schema.check(GROUPS, schema.plain(config)), arrays)
     dataset = request.open_data({})[0].dataset
-    settings = request.settings(dataset, devices.hardware(request.devices))
-    replicas = devices.set_up(settings.devices)
+    settings = request.settings(
+        dataset, hardware.together([devices.hardware(request.devices)] * cluster.size)
+    )
+    replicas = devices.set_up(settings.devices, cluster)
     run = assembly.assemble(settings, dataset, replicas, _OPEN)
     loader = run.loaders["train"]
-    return run, loader.iterate(replicas.distribute(loader.training(0, 2**40, draws=run.step.draws)))
+    stream = loader.training(0, 2**40, draws=run.step.backward.draws)
+    return run, loader.iterate(stream, replicas.distribute(stream.dataset()))
 
 
-def _on_noise(classes: int, **settings: Any) -> tuple[Any, Any]:
-    """A classic run, and one batch for it."""
-    config = Config(defaults="classic", strategy="one_device", crop="none", holdout=0, **settings)
+def step_at(run: Any, batches: Any, rate: float, shallow: bool = False) -> None:
+    """One step at this rate, in place of the schedule's. Use it for all steps of a run, or none."""
+    import tensorflow as tf
+
+    if not hasattr(run.step.rate, "variable"):
+        with run.step.strategy.scope():
+            variable = tf.Variable(0.0)
+        run.step.rate = lambda done: variable.value()
+        run.step.rate.variable = variable
+    run.step.rate.variable.assign(rate)
+    run.step(batches, shallow)
+
+
+def again_and_again(batch: Any) -> Any:
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.from_tensors(batch).repeat()
+    on_gpu = tf.data.experimental.prefetch_to_device("GPU:0") if machine.has_gpu() else None
+    return iter(dataset.apply(on_gpu) if on_gpu else dataset)
+
+
+def on_noise(classes: int, cluster: Cluster = ALONE, **settings: Any) -> tuple[Any, Any]:
+    """A classic run, and an iterator that repeats one batch."""
+    config = Config(
+        defaults="classic",
+        strategy="one_device" if cluster.size == 1 else "multi_worker",
+        crop="none",
+        holdout=0,
+        learning_rate=0.01,
+        steps=10**9,
+        warmup=0,
+        **settings,
+    )
     batch, size = settings["batch_size"], settings["image_size"]
     images = np.random.default_rng(0).integers(0, 256, (batch, size, size, 3), np.uint8)
     arrays = {"x_train": images, "y_train": np.eye(classes)[np.arange(batch) % classes]}
     machine.import_tensorflow()
-    with mock.patch(
-        "trainer.training.memory.check_host"
-    ):  # A program may be written for a larger machine.
-        run, batches = assemble(config, arrays)
-    return run, next(batches)
+    # A program may be written for a larger machine.
+    with mock.patch("trainer.training.memory.fewest_passes", return_value=1):
+        run, batches = assemble(config, arrays, cluster)
+    return run, again_and_again(next(batches))
 
 
 def step_times(name: str, size: int, batch: int, classes: int, seconds: float) -> list[float]:
-    run, same = _on_noise(classes, model=name, batch_size=batch, image_size=size)
-    return step_seconds(lambda: (run.step(iter([same]), 0.01), run.step.read_metrics()), seconds)
+    run, same = on_noise(classes, model=name, batch_size=batch, image_size=size)
+    return step_seconds(lambda: (run.step(same), run.step.read_metrics()), seconds)
 
 
 def _for_gpu(size: int, batch: int, optimizer: str) -> tuple[Any, Any]:
     settings = {"optimizer": optimizer, "precision": "bfloat16", "xla": True}
-    return _on_noise(1000, batch_size=batch, image_size=size, **settings)
+    return on_noise(1000, ALONE, batch_size=batch, image_size=size, **settings)
 
 
 def gpu_step_times(size: int, batch: int, optimizer: str, seconds: float) -> list[float]:
     run, same = _for_gpu(size, batch, optimizer)
 
     def steps() -> None:
-        for _ in range(STEPS_A_WAIT):
-            run.step(iter([same]), 0.01)
+        run.step(same, count=STEPS_A_WAIT)
         run.step.read_metrics()
 
     return step_seconds(steps, seconds)
@@ -75,13 +111,14 @@ def write_program(size: int, batch: int, optimizer: str, path: str) -> None:
     import tensorflow as tf
 
     @tf.function(jit_compile=True, autograph=False)
-    def step(images: tf.Tensor, targets: tf.Tensor, rate: tf.Tensor) -> None:
-        *gradients, metrics = run.step.backward({"images": images, "targets": targets}, False)
-        run.step.update(dict(zip(run.step.weights, gradients, strict=True)), metrics, rate)
+    def step(images: tf.Tensor, targets: tf.Tensor) -> None:
+        batch = {"images": images, "targets": targets}
+        *gradients, metrics = run.step.backward(batch, None, False, "float32")
+        run.step.update(gradients, metrics, False)
 
-    inputs = [same["images"], same["targets"], tf.constant(1e-5)]
+    inputs = list(map(next(same).get, ("images", "targets")))
     text = step.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
-    variables = {id(v.handle): v for v in run.variables(optimizer=True).values()}
+    variables = {id(v.handle): v for v in (*run.variables(optimizer=True).values(), run.step.done)}
     captured = [variables[id(h)] for h in step.get_concrete_function(*inputs).captured_inputs]
     # An array is described by its one value, or left for the replay to draw at random.
     arrays = [x.numpy() for x in inputs + captured]
@@ -108,6 +145,6 @@ def losses(settings: dict[str, Any], rates: list[float], save_to: str) -> list[f
     np.savez(save_to, images=images, labels=labels, **weights)
     found = []
     for rate in rates:
-        run.step(batches, rate)
+        step_at(run, batches, rate)
         found.append(run.step.read_metrics()["loss"])
     return found

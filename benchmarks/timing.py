@@ -1,5 +1,8 @@
 """The one way in which every contender is timed. It needs only the standard library."""
 
+import itertools
+import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from typing import Any
@@ -33,3 +36,23 @@ class Curve:
 
     def result(self) -> dict[str, Any]:
         return {"curve": self.points, "excused": self.excused}
+
+
+def on_slow_links(
+    step: Callable[[], object], bits: int, sending: list[float], steps: int
+) -> list[float]:
+    """Median seconds a step on a free link, then on those where `bits` take `sending` steps.
+
+    It slows the device `wire` of this process's network namespace. The links take turns.
+    """
+
+    def timed(queue: str, count: int) -> list[float]:
+        subprocess.run(f"tc qdisc replace dev wire root {queue}".split(), check=True)
+        ends = [(step(), time.perf_counter())[1] for _ in range(count + 1)]
+        return [b - a for a, b in itertools.pairwise(ends)]
+
+    first = statistics.median(timed("pfifo", 6)[2:])
+    limits = (f"tbf rate {bits / (x * first):.0f}bit burst 256kb latency 20ms" for x in sending)
+    queues = ["pfifo", *limits]
+    rounds = [[timed(queue, steps // 2) for queue in queues] for _ in range(2)]
+    return [statistics.median(a + b) for a, b in zip(*rounds, strict=True)]

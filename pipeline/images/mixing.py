@@ -1,10 +1,18 @@
 """Mixup and CutMix between neighbouring samples: drawn on the host, applied on the device."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
-import tensorflow as tf
 
 from pipeline.images.settings import Augmentation
-from pipeline.runtime import randomness
+from pipeline.runtime import lazy, randomness
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = lazy.Module("tensorflow")  # The loader's workers only draw.
 
 _TRIES = 64
 

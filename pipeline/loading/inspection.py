@@ -1,6 +1,7 @@
 """What `pipeline.inspect` finds out about a data set and its training input."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,8 @@ from pipeline.errors import InputError
 from pipeline.index.dataset import Dataset
 from pipeline.loading import survey
 from pipeline.loading.rate import images_per_second
-from pipeline.loading.settings import InputSettings
+from pipeline.loading.settings import InputSettings, LoaderSettings
+from pipeline.loading.workers import Workers
 from pipeline.runtime import machine, schema
 from pipeline.runtime.schema import Values, optional, setting
 from pipeline.sources import datasets, description, pixels, summary
@@ -21,7 +23,7 @@ SHEET_IMAGES = 36
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectSettings(DataSettings):
+class InspectSettings(LoaderSettings, DataSettings):
     """The data, and what to report."""
 
     json: bool = setting(False, "Print the report as JSON, with every list in full.")
@@ -62,11 +64,16 @@ def inspect(values: Values, say: Callable[[str], None]) -> dict[str, Any]:
     return found
 
 
-def open_loader(dataset: Dataset, given: Values) -> "Loader":
+@contextlib.contextmanager
+def open_loader(dataset: Dataset, given: Values) -> Iterator["Loader"]:
     """The training input of one replica, with the defaults that suit the data."""
     machine.import_tensorflow()
     from pipeline.loading.loader import Loader, Share
 
     settings = InputSettings.of(survey.defaults_for(dataset, given))
-    share = Share(settings.sampling.batch_size)
-    return Loader(dataset.train, settings, share, dataset.skipped["train"])
+    share, skipped = Share(settings.sampling.batch_size), dataset.skipped["train"]
+    with (
+        Workers(schema.build(LoaderSettings, given).loader_workers) as workers,
+        Loader(dataset.train, settings, share, skipped, workers) as loader,
+    ):
+        yield loader

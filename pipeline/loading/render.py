@@ -1,24 +1,27 @@
 """Turns examples into pixels: read, decode, crop and augment, a few images at a time."""
 
-import contextlib
 import logging
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.errors import Failure
 from pipeline.images import augment, crops, decode, jpeg
 from pipeline.images.settings import RESIZING_CROPS
 from pipeline.index.dataset import ArraySplit, FileSplit, Split, refuse_if_many
 from pipeline.loading.settings import InputSettings
-from pipeline.runtime import machine, randomness
+from pipeline.runtime import randomness
 from pipeline.runtime.randomness import Purpose
+from pipeline.runtime.text import printable
 
 log = logging.getLogger(__name__)
 
 _REPLACEMENTS = 32
+_SLOW_READ = 3e-4  # Seconds. A read from the page cache takes a tenth of this.
+_READERS = ThreadPoolExecutor(16, "read")  # Reads in flight, for cold and remote disks.
 
 
 class Crop(NamedTuple):
@@ -40,10 +43,16 @@ class Renderer:
         self.dtype = split.images.dtype if isinstance(split, ArraySplit) else np.dtype(np.uint8)
         self.skipped = dict.fromkeys(skipped)
         self.on_skip: Callable[[str], None] = lambda name: None
-        self.on_scoring_failure: Callable[[Failure], None] | None = None  # In place of raising it.
         self._listed = len(split) + len(skipped)
-        # Many threads wait for the disk, but only one for each core holds a whole decoded photo.
-        self._cores = threading.Semaphore(machine.cores())
+        self._reads_are_slow = False
+
+    def skip(self, name: str, reason: str) -> None:
+        """Notes an unreadable image, and refuses the data if there are many."""
+        if name not in self.skipped:
+            self.skipped[name] = None
+            self.on_skip(name)
+            log.warning("Skipping %s: %s.", printable(name), reason)
+        refuse_if_many(list(self.skipped), self._listed)
 
     def training(self, samples: np.ndarray, examples: np.ndarray, out: np.ndarray) -> None:
         """Augmented images. An unreadable entry of `examples` is replaced, in place."""
@@ -64,13 +73,7 @@ class Renderer:
 
     def scoring(self, examples: np.ndarray, out: np.ndarray, weights: np.ndarray) -> None:
         """Images as a trained model sees them. An unreadable one gets the weight 0."""
-        try:
-            failed = self._render(examples, out, [None] * len(out), in_full=True)
-        except Failure as failure:
-            if not self.on_scoring_failure:
-                raise
-            self.on_scoring_failure(failure)
-            failed = list(range(len(out)))
+        failed = self._render(examples, out, [None] * len(out), in_full=True)
         out[failed], weights[failed] = 0, 0
 
     def scored_images(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +93,7 @@ class Renderer:
             example[0] = choice
             if not self._render(example, out, plan):
                 return
-        refuse_if_many(list(self.skipped), 0)
+        refuse_if_many([self.split.name(example[0])], 0)
 
     def _render(
         self, examples: np.ndarray, out: np.ndarray, plans: Plans, in_full: bool = False
@@ -110,23 +113,32 @@ class Renderer:
     def _render_files(
         self, split: FileSplit, examples: list[int], out: np.ndarray, plans: Plans, in_full: bool
     ) -> list[int]:
-        failed: list[int] = []
-        jobs = {}
-        for slot, (example, plan) in enumerate(zip(examples, plans, strict=True)):
-            with self._skipping(example, slot, failed):
-                data = split.read(example)
-                if plan and (shape := jpeg.plain_shape(data)):
-                    jobs[slot] = data, self._box(shape, plan)
-                else:
-                    self._decode(data, out[slot], plan, in_full)
-        quick = jpeg.decode_crops(jobs, out.shape[1], self.preprocessing.channels)
-        for slot, (data, _) in jobs.items():
-            if slot in quick and (plan := plans[slot]):
-                crops.resize_into(quick[slot], out[slot], plan.mirror)
-            else:
-                with self._skipping(examples[slot], slot, failed):
-                    self._decode(data, out[slot], plans[slot])
+        failed, size, channels = [], out.shape[1], self.preprocessing.channels
+        for slot, (data, plan) in enumerate(zip(self._read(split, examples), plans, strict=True)):
+            if plan and channels in (1, 3) and (frame := jpeg.plain_frame(data)):
+                crop = jpeg.decode_crop(data, frame, self._box(frame, plan), size, channels)
+                if crop is not None:
+                    crops.resize_into(crop, out[slot], plan.mirror)
+                    continue
+            try:
+                self._decode(data, out[slot], plan, in_full)
+            except decode.Unreadable as error:
+                failed.append(slot)
+                self.skip(split.name(examples[slot]), str(error))
         return failed
+
+    def _read(self, split: FileSplit, examples: list[int]) -> Iterable[bytes]:
+        """On threads only while the disk is slow: otherwise they cost more than they save."""
+        seconds = []
+
+        def read(example: int) -> bytes:
+            began = time.perf_counter()
+            data = split.read(example)
+            seconds.append(time.perf_counter() - began)
+            return data
+
+        yield from (_READERS.map if self._reads_are_slow else map)(read, examples)
+        self._reads_are_slow = bool(seconds) and statistics.median(seconds) > _SLOW_READ
 
     def _decode(
         self, data: bytes, out: np.ndarray, plan: Crop | None, in_full: bool = False
@@ -137,9 +149,8 @@ class Renderer:
             if plan
             else 2 / (self.preprocessing.center_crop or 1)
         )
-        with self._cores:
-            min_side = None if in_full else int(scale * len(out))
-            self._place(decode.decode(data, min_side, self.preprocessing.pixel_range), out, plan)
+        min_side = None if in_full else int(scale * len(out))
+        self._place(decode.decode(data, min_side, self.preprocessing.pixel_range), out, plan)
 
     def _place(self, pixels: np.ndarray, out: np.ndarray, plan: Crop | None) -> None:
         if plan:
@@ -154,15 +165,3 @@ class Renderer:
         return crops.random_box(
             shape[0], shape[1], self.augmentation.min_crop_area, plan.draws, usual_aspect
         )
-
-    @contextlib.contextmanager
-    def _skipping(self, example: int, slot: int, failed: list[int]) -> Iterator[None]:
-        try:
-            yield
-        except decode.Unreadable as error:
-            failed.append(slot)
-            if (name := self.split.name(example)) not in self.skipped:
-                self.skipped[name] = None
-                self.on_skip(name)
-                log.warning("Skipping %s: %s.", name, error)
-            refuse_if_many(list(self.skipped), self._listed)

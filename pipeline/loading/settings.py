@@ -6,7 +6,7 @@ from typing import Self
 
 from pipeline.images.settings import Augmentation, Preprocessing
 from pipeline.runtime import schema
-from pipeline.runtime.schema import derived, setting
+from pipeline.runtime.schema import derived, optional, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,20 @@ class Sampling:
     )
     repeats: int = setting(
         1, "Differently augmented copies of each image in a batch.", at_least=1, at_most=64
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderSettings:
+    """The loader."""
+
+    loader_workers: int = optional(
+        -1,
+        "Processes that decode and augment; 0 for none. By default about one for each core, "
+        "unless the run is very short. The batches do not depend on it.",
+        at_least=0,
+        at_most=1024,
+        resumable=True,
     )
 
 

@@ -13,6 +13,12 @@ import psutil
 from pipeline.runtime import streams
 
 CGROUP = Path("/sys/fs/cgroup")
+_FOR_GPUS = {
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Or TensorFlow takes all memory, and leaves NCCL none.
+    "NCCL_DEBUG": "WARN",  # Or NCCL says nothing of its errors.
+    "NCCL_SOCKET_NTHREADS": "4",  # Over plain TCP, one socket does not fill a fast link.
+    "NCCL_NSOCKS_PERTHREAD": "4",
+}
 
 
 def cores() -> int:
@@ -42,14 +48,24 @@ def import_tensorflow() -> None:
     """Imports TensorFlow with oneDNN on, thread pools sized to `cores` and no start-up noise."""
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(cores()))
+    for name, value in _FOR_GPUS.items():
+        os.environ.setdefault(name, value)
     os.environ["KERAS_BACKEND"] = "tensorflow"
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
     with muted_stderr() if quiet else contextlib.nullcontext():
         import tensorflow as tf
 
         tf.config.list_physical_devices()
+    # float32 must mean float32: TF32 keeps 10 bits, which is too few for Muon and for scoring.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     if quiet:
         tf.get_logger().setLevel("ERROR")
+
+
+def has_gpu() -> bool:
+    """Whether TensorFlow sees one."""
+    import_tensorflow()
+    return bool(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ class Callback:
         return None
 
     def on_step(self, run: RunView) -> Reply | None:
-        """After every step."""
+        """After every call to the devices. Short steps go several to a call: see `pace`."""
         return None
 
     def on_measured(self, run: RunView, reply: Measured) -> None:

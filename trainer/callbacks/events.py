@@ -6,6 +6,7 @@
 import io
 import math
 import os
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,7 +32,7 @@ class EventFile:
             folder.mkdir(exist_ok=True)
         # Readers take the files in the order of their names.
         self.path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        self._writer = tf.io.TFRecordWriter(str(self.path))
+        self._writer, self._lock = tf.io.TFRecordWriter(str(self.path)), threading.Lock()
         self._write(0, file_version="brain.Event:2")
         self._write(first_step, session_log=SessionLog(status=SessionLog.START))
 
@@ -66,11 +67,11 @@ class EventFile:
         self._write(step, summary=Summary(value=[Summary.Value(**value) for value in values]))
 
     def _write(self, step: int, **content: object) -> None:
+        event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
         try:
-            self._writer.write(
-                Event(wall_time=time.time(), step=step, **content).SerializeToString()
-            )
-            self._writer.flush()
+            with self._lock:
+                self._writer.write(event)
+                self._writer.flush()
         except tf.errors.OpError as error:
             raise Failure(f"Cannot write {self.path}: {error.message}") from error
 

@@ -28,7 +28,7 @@ class ProgressBar(Callback):
 
     def on_step(self, run: RunView) -> None:
         self.bar.set_description_str(f"epoch {run.plan.epoch(run.step):.1f}", refresh=False)
-        self.bar.update()
+        self.bar.update(run.step - self.bar.n)
 
     def on_measured(self, run: RunView, reply: Measured) -> None:
         now = time.monotonic()

@@ -1,7 +1,9 @@
 """What TensorBoard shows: curves, histograms, images, the graph and the last report."""
 
+import contextlib
 import math
 from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +21,8 @@ class TensorBoard(Callback):
     def __init__(self, folder: RunFolder, first_step: int, model: Model, loader: Loader) -> None:
         self.folder, self.model, self.loader = folder, model, loader
         self.events = EventFile(folder.path / "tensorboard", first_step and first_step + 1)
+        self._thread = ThreadPoolExecutor(1, "histograms")
+        self._writing: Future[None] | None = None
 
     def on_start(self, run: RunView) -> None:
         """A new run writes what does not change: the graph, the recipe and its first images."""
@@ -36,12 +40,24 @@ class TensorBoard(Callback):
         step, every = run.step, run.settings.logging.histogram_freq
         if not (run.plan.completes(step, every) or (every and (step == 1 or run.ended))):
             return
-        gradients, squares = run.gradients(), defaultdict[str, float](float)
+        self._wait()
+        self._writing = self._thread.submit(self._histograms, step, run.weights(), run.gradients())
+
+    def _histograms(
+        self, step: int, weights: dict[str, np.ndarray], gradients: dict[str, np.ndarray]
+    ) -> None:
+        """On a thread, so training pauses only for the copies."""
+        squares = defaultdict[str, float](float)
         for name, gradient in gradients.items():
             squares[name.rpartition("/")[0]] += float(np.square(gradient, dtype=np.float64).sum())
-        self.events.histograms(step, "weights", run.weights())
+        self.events.histograms(step, "weights", weights)
         self.events.histograms(step, "gradients", gradients)
         self.events.scalars(step, "gradient_norm", {k: math.sqrt(s) for k, s in squares.items()})
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
     def on_measured(self, run: RunView, reply: Measured) -> None:
         self.events.scalars(run.step, "train", reply.metrics)
@@ -55,4 +71,5 @@ class TensorBoard(Callback):
                 self.events.image(run.step, name, picture)
 
     def close(self) -> None:
-        self.events.close()
+        with contextlib.closing(self.events), self._thread:
+            self._wait()

@@ -24,16 +24,20 @@ def suited(values: Values, base: int, replicas: int, examples: int) -> int:
     return _nearest(base, unit)
 
 
+def divides(batch_size: int, replicas: int, passes: int, pairs: bool) -> bool:
+    return batch_size % _unit(replicas, passes, pairs) == 0
+
+
 def check(batch_size: int, replicas: int, passes: int, pairs: bool, begun: bool = False) -> None:
     """Every replica must get the same number of images in every pass."""
-    unit = _unit(replicas, passes, pairs)
-    if batch_size % unit == 0:
+    if divides(batch_size, replicas, passes, pairs):
         return
+    unit = _unit(replicas, passes, pairs)
     parts = f"{replicas} replicas" + (f" x {passes} accumulation steps" if passes > 1 else "")
     parts += ", in the pairs that mixup and CutMix need" if pairs else ""
     fix = f"The nearest that does is --batch_size={_nearest(batch_size, unit)}."
     if begun:
-        fits = max(n for n in range(1, replicas + 1) if batch_size % _unit(n, 1, pairs) == 0)
+        fits = max(n for n in range(1, replicas + 1) if divides(batch_size, n, 1, pairs))
         fix = f"A run keeps its batch, so go on with {fits} replicas and --accumulation_steps=1."
     raise InputError(f"A batch of {batch_size} does not divide among {parts}. {fix}")
 

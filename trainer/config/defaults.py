@@ -39,6 +39,7 @@ CLASSIC: Values = {
     "shallow_until": 0.0,
     "gentle_crops": False,
     "interpolation": "bilinear",
+    "accumulation_steps": 1,
 }
 # Each optimizer's rate and weight decay. SGD's rate is for a batch of 256.
 _RATES = {
@@ -79,17 +80,22 @@ def model_dir(given: Values) -> str:
 
 def stored(settings: Values) -> Settings:
     """A run's recorded settings. One that the record lacks had its classic value."""
-    return Settings.of(CLASSIC | schema.check(GROUPS, settings))
+    return Settings.of(CLASSIC | {"reduce_precision": "float32"} | schema.check(GROUPS, settings))
 
 
-def inherited(given: Values, earlier: Settings, everything: bool) -> Values:
+def inherited(given: Values, earlier: Settings, everything: bool, replicas: int) -> Values:
     """`given`, and what a resume keeps: `everything` where the run began under other defaults."""
     values = schema.check(GROUPS, earlier.plain())
     names = {*_INHERITED, *(_OF_THE_WEIGHTS if "weights" in given else ())}
     if everything:
         names |= schema.fixed(values, *GROUPS).keys() - {"weights", "epochs", "steps"}
-    levels = {"pixel_range": earlier.preprocessing.pixel_range}  # It may be that there is none.
-    return {name: values[name] for name in names} | levels | given
+    also: Values = {
+        "pixel_range": earlier.preprocessing.pixel_range
+    }  # It may be that there is none.
+    passes, pairs = earlier.devices.accumulation_steps, earlier.augmentation.mixes
+    if batch_size.divides(earlier.sampling.batch_size, replicas, passes, pairs):
+        also["accumulation_steps"] = passes  # Batch norm then sees the same images at a time.
+    return {name: values[name] for name in names} | also | given
 
 
 def resolve(
@@ -205,10 +211,11 @@ def _for_hardware(values: Values, hardware: Hardware) -> Values:
     each = values["batch_size"] // values["accumulation_steps"] // hardware.replicas
     starves = _network(values).normalize and not values["freeze"] and each < FEWEST_FOR_BATCH_NORM
     values = {"sync_bn": starves and hardware.replicas > 1 and not values.get("xla")} | values
-    return {
+    values = {
         "precision": hardware.precision,
         "xla": hardware.on_gpu and not values["sync_bn"],
     } | values
+    return {"reduce_precision": values["precision"] if hardware.workers > 1 else "float32"} | values
 
 
 def _network(values: Values) -> Network:

@@ -12,6 +12,7 @@ class Hardware(NamedTuple):
     replicas: int = 1
     on_gpu: bool = False
     precision: str = "float32"
+    workers: int = 1
 
     def __str__(self) -> str:
         return f"{self.replicas} x {'GPU' if self.on_gpu else 'CPU'}"
@@ -28,4 +29,4 @@ def together(workers: Sequence[Hardware]) -> Hardware:
             )
     precisions = {own.precision for own in workers}
     precision = "float16" if "float16" in precisions else chief.precision
-    return Hardware(chief.replicas * len(workers), chief.on_gpu, precision)
+    return Hardware(chief.replicas * len(workers), chief.on_gpu, precision, len(workers))

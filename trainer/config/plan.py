@@ -27,3 +27,8 @@ class Plan:
         """Whether step number `step`, counted from 1, completes a multiple of `epochs`."""
         period = epochs * self.examples
         return bool(period) and step * self.batch_size % period < self.batch_size
+
+    def next_completing(self, step: int, epochs: int) -> int:
+        """The first step after `step` that `completes`."""
+        period = epochs * self.examples
+        return -(-(step * self.batch_size // period + 1) * period // self.batch_size)

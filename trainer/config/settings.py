@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from pipeline.images.settings import Augmentation, Preprocessing
-from pipeline.loading.settings import InputSettings, Sampling
+from pipeline.loading.settings import InputSettings, LoaderSettings, Sampling
 from pipeline.runtime import schema
 from pipeline.runtime.schema import Values, derived, optional, setting
 from pipeline.sources.settings import DataSettings
@@ -66,6 +66,11 @@ class ModelSettings:
     precision: Literal["float32", "bfloat16", "float16"] = derived(
         "Type of the activations; weights stay float32. By default bfloat16 on GPUs that have "
         "it, float16 on other GPUs and float32 on CPUs.",
+    )
+    reduce_precision: Literal["float32", "bfloat16", "float16"] = derived(
+        "Type in which gradients are summed over the replicas. By default the same as precision on "
+        "several workers, and float32 on one.",
+        resumable=True,
     )
     xla: bool = derived(
         "Compile the forward and backward pass. By default on GPUs, unless sync_bn is set.",
@@ -186,7 +191,7 @@ class ScheduleSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeviceSettings:
+class DeviceSettings(LoaderSettings):
     """Devices and workers."""
 
     strategy: Literal["auto", "one_device", "mirrored", "multi_worker"] = setting(
@@ -195,9 +200,10 @@ class DeviceSettings:
     cpu_replicas: int = setting(
         1, "Logical CPU devices, where there is no GPU.", at_least=1, at_most=256, resumable=True
     )
-    accumulation_steps: int = setting(
+    accumulation_steps: int = optional(
         1,
-        "Passes that a batch is split into, to save memory. The batch size stays the same.",
+        "Passes that a batch is split into, to save memory. The batch size stays the same. By "
+        "default as few as fit.",
         at_least=1,
         resumable=True,
     )

@@ -4,23 +4,29 @@ import os
 import shutil
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
 from tensorflow.python.data.ops import multi_device_iterator_ops
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 
 from pipeline.errors import Failure, InputError
-from pipeline.loading.loader import Share, without_autotuning
+from pipeline.loading.loader import Share
+from pipeline.loading.stream import without_autotuning
+from pipeline.runtime import machine
 from trainer.config.hardware import Hardware
 from trainer.config.settings import DeviceSettings
 from trainer.distributed.cluster import Cluster
 from trainer.distributed.team import PATIENCE
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+_CUDNN = "nvidia-cudnn-cu12"
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _create_device_dataset = multi_device_iterator_ops._create_device_dataset
 
@@ -71,20 +77,20 @@ def _cards() -> list[dict]:
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus:
         refuse_idle_gpu()
-    return [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+    cards = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+    if cards:
+        refuse_old_cards(cards, next((x.version for x in metadata.distributions(name=_CUDNN)), ""))
+    return cards
 
 
 def set_up(settings: DeviceSettings, cluster: Cluster = Cluster()) -> Devices:  # noqa: B008
     """Must run before TensorFlow's first operation, which fixes the list of devices."""
     gpus = _cards()
     if cluster.size > 1:
-        if settings.strategy == "one_device" or (not gpus and settings.cpu_replicas > 1):
-            raise InputError(
-                "TF_CONFIG names several workers, so leave out --strategy=one_device "
-                "and --cpu_replicas."
-            )
+        if settings.strategy == "one_device":
+            raise InputError("TF_CONFIG names several workers, so leave out --strategy=one_device.")
         kind = f"multi_worker, {cluster.size} workers"
-        strategy = _multi_worker(cluster, len(gpus), settings.hang_timeout)
+        strategy = _multi_worker(cluster, len(gpus), settings)
     else:
         names = [f"/GPU:{number}" for number in range(len(gpus))] or _logical_cpus(
             settings.cpu_replicas
@@ -92,26 +98,29 @@ def set_up(settings: DeviceSettings, cluster: Cluster = Cluster()) -> Devices:  
         if settings.strategy == "one_device" or (settings.strategy == "auto" and len(names) == 1):
             kind, strategy = "one_device", tf.distribute.OneDeviceStrategy(names[0])
         else:
-            all_reduce = (
-                tf.distribute.NcclAllReduce() if gpus else tf.distribute.ReductionToOneDevice()
-            )
+            # The default is NCCL through the collective ops. `NcclAllReduce` lacks bfloat16.
+            all_reduce = None if gpus else tf.distribute.ReductionToOneDevice()
             kind, strategy = "mirrored", tf.distribute.MirroredStrategy(names, all_reduce)
     name = gpus[0].get("device_name", "GPU") if gpus else "CPU"
     description = f"{strategy.num_replicas_in_sync} x {name} ({kind})"
     return Devices(strategy, cluster, description, bool(gpus))
 
 
-def _multi_worker(cluster: Cluster, gpus: int, hang_timeout: float) -> tf.distribute.Strategy:
+def _multi_worker(cluster: Cluster, gpus: int, settings: DeviceSettings) -> tf.distribute.Strategy:
     # As the strategy would set it up, but for the time-out. TensorFlow's is 10 s, and no public
     # option reaches it. Ours must come first, since it follows the flag and names the cause.
     context.context().configure_coordination_service(
         service_type="standalone",
         service_leader="/job:worker/replica:0/task:0",
-        heartbeat_timeout_in_ms=int(1000 * min(PATIENCE * hang_timeout + 120, 10**8)),
+        heartbeat_timeout_in_ms=int(1000 * min(PATIENCE * settings.hang_timeout + 120, 10**8)),
         coordinated_jobs=[
             coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=cluster.size)
         ],
     )
+    if "TF_NUM_INTEROP_THREADS" not in os.environ:
+        # With a thread to spare, a message never waits behind the kernels of the next stage.
+        with suppress(RuntimeError):
+            tf.config.threading.set_inter_op_parallelism_threads(machine.cores() + 1)
     spec = tf.train.ClusterSpec({"worker": list(cluster.addresses)})
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         spec,
@@ -124,10 +133,35 @@ def _multi_worker(cluster: Cluster, gpus: int, hang_timeout: float) -> tf.distri
     options = tf.distribute.experimental.CommunicationOptions(
         implementation=kinds.NCCL if gpus else kinds.RING
     )
-    strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    with _cpus_for_each_worker(1 if gpus else settings.cpu_replicas):
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     with suppress(ValueError):  # The strategy has replaced the handler, behind Python's back.
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     return strategy
+
+
+def _cpus_for_each_worker(count: int) -> AbstractContextManager:
+    """TensorFlow gives a worker only one CPU device, so the layout of a cluster of GPU nodes could
+    not run without cards. No public option changes that.
+    """
+    if count == 1:
+        return nullcontext()
+    _split_cpu(count)
+    return mock.patch.object(
+        CollectiveAllReduceExtended,
+        "_initialize_local_devices",
+        lambda _, __, worker: (tuple(f"{worker}/device:CPU:{n}" for n in range(count)), "CPU"),
+    )
+
+
+def refuse_old_cards(cards: list[dict], cudnn: str) -> None:
+    """`cudnn` is the installed version, or "" where it did not come through pip."""
+    old = [x for x in cards if x.get("compute_capability", (9, 0)) < (7, 5)]
+    if old and cudnn and tuple(map(int, cudnn.split(".")[:2])) > (9, 10):
+        raise Failure(
+            f"cuDNN {cudnn} does not run on a {old[0].get('device_name', 'card this old')}. "
+            f"Install the last that does: pip install {_CUDNN}==9.10.2.21"
+        )
 
 
 def best_precision(cards: list[dict]) -> str:
@@ -161,12 +195,16 @@ def _is_nvidia_card(device: Path) -> bool:
     return vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS)
 
 
-def _logical_cpus(count: int) -> list[str]:
+def _split_cpu(count: int) -> None:
     with suppress(RuntimeError):  # TensorFlow has started, but may have enough of them.
         tf.config.set_logical_device_configuration(
             tf.config.list_physical_devices("CPU")[0],
             [tf.config.LogicalDeviceConfiguration()] * count,
         )
+
+
+def _logical_cpus(count: int) -> list[str]:
+    _split_cpu(count)
     if len(tf.config.list_logical_devices("CPU")) < count:
         raise InputError(
             f"TensorFlow has already started with fewer CPU devices than cpu_replicas={count}. "

@@ -132,6 +132,10 @@ class Team:
             link.send("value", value, data)
         return value, data
 
+    def largest(self, value: int) -> int:
+        """Every worker gets the largest of their values."""
+        return self.broadcast(max(self.gather(value)))[0]
+
     def finish(self, result: dict[str, Any] | None) -> dict[str, Any]:
         """The last broadcast, after which a worker that leaves is not missed."""
         if not self.cluster.is_chief:

@@ -33,7 +33,8 @@ class Evaluator:
         self._found: dict[str, np.ndarray] = {}  # For each example: its weight, metrics and answer.
         strategy = devices.strategy
         score_batch = tf.function(self._score_batch, jit_compile=xla, autograph=False)
-        self._batches = devices.distribute(loader.scoring()) if len(loader.split) else ()
+        self._stream = loader.scoring()
+        self._batches = devices.distribute(self._stream.dataset()) if len(loader.split) else ()
 
         def in_own_row(batch: Tensors) -> tf.Tensor:
             """[replicas, images, columns]: summed, it holds every replica's results, in order."""
@@ -59,7 +60,7 @@ class Evaluator:
         """With the first replica's batch norm statistics. Empty if it `stops` after some batch."""
         self._share_statistics()
         parts = []
-        for batch in self.loader.iterate(self._batches):
+        for batch in self.loader.iterate(self._stream, self._batches):
             parts.append(self._score(batch))
             if stops():
                 return {}

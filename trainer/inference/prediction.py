@@ -54,8 +54,7 @@ def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterato
 
     from trainer.inference import folding
 
-    on_gpu = bool(tf.config.list_physical_devices("GPU"))
-    size = batch_size(settings, trained.preprocessing.image_size, len(found), on_gpu)
+    size = batch_size(settings, trained.preprocessing.image_size, len(found), machine.has_gpu())
     forward = tf.function(folding.forward(trained, settings.flip_average), autograph=False)
     images = filter(None, in_threads(lambda file: _read(file, trained), found, machine.cores()))
     if not (batch := list(itertools.islice(images, size))):

@@ -44,7 +44,7 @@ def _check_training(launch: Launch, arguments: list[str]) -> list[str]:
     if config.batch_size and config.strategy != "one_device":
         replicas = launch.workers * (launch.gpus or config.cpu_replicas)
         pairs = bool(config.mixup or config.cutmix)
-        batch_size.check(config.batch_size, replicas, config.accumulation_steps, pairs)
+        batch_size.check(config.batch_size, replicas, config.accumulation_steps or 1, pairs)
     waits = launch.workers > 1 and "join_timeout" not in given
     return [*arguments, f"--join_timeout={JOIN_SECONDS}"] if waits else arguments
 

@@ -141,9 +141,15 @@ class Model(Chain):
         scales: tf.Tensor | None = None,
     ) -> tf.Tensor:
         """`scales` is [batch, branches], and multiplies each image's residual branches."""
+        return self.run_parts(self.parts(shallow), x, training, scales)
+
+    def run_parts(
+        self, parts: Sequence[Chain], x: tf.Tensor, training: bool, scales: tf.Tensor | None
+    ) -> tf.Tensor:
+        """`call` for some of the parts, as the backward pass cuts them into stages."""
         columns = () if scales is None else tf.unstack(scales, axis=1)
         scaled = {b.name: {"scale": c} for b, c in zip(self.branches, columns, strict=False)}
-        for part in self.parts(shallow):
+        for part in parts:
             x = part(x, training=training, **scaled.get(part.name, {}))
         return x
 

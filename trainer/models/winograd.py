@@ -9,10 +9,11 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from pipeline.runtime import machine
+
 # The polynomials are evaluated here and at infinity. These round less than 0, ±1 and ±2.
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
 _LARGEST_TILE = len(_POINTS) - 1
-_ON_CPU = not tf.config.list_physical_devices("GPU")
 
 
 def pays(x: tf.Tensor, kernel: tuple[int, ...], stride: int, pad: int, training: bool) -> bool:
@@ -21,7 +22,8 @@ def pays(x: tf.Tensor, kernel: tuple[int, ...], stride: int, pad: int, training:
     Training gains sooner, since the direct gradient of a kernel is slow.
     """
     batch, side, _, channels = x.shape
-    if not (_ON_CPU and batch and x.dtype == tf.float32 and (kernel[0], stride, pad) == (3, 1, 1)):
+    fits = batch and x.dtype == tf.float32 and (kernel[0], stride, pad) == (3, 1, 1)
+    if not fits or machine.has_gpu():
         return False
     wide = min(channels, kernel[3]) >= (64 if training else 128)
     return wide and side > 1 and batch >= 8 and batch * side**2 >= 192

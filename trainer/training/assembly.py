@@ -6,7 +6,7 @@ import io
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import tensorflow as tf
@@ -14,9 +14,11 @@ import tensorflow as tf
 from pipeline.errors import Diverged, Stopped
 from pipeline.index.dataset import Dataset
 from pipeline.index.holdout import History
-from pipeline.loading.loader import Loader
+from pipeline.loading.loader import Loader, wants_workers
 from pipeline.loading.settings import InputSettings
+from pipeline.loading.workers import Workers
 from trainer.callbacks.callback import Callback
+from trainer.callbacks.input_wait import InputWait
 from trainer.callbacks.logs import Logs
 from trainer.callbacks.metrics import Metrics
 from trainer.callbacks.profiler import Profiler
@@ -67,13 +69,13 @@ def train(
     """Trains to the end, from the newest checkpoint if there is one. The chief gets the result."""
     with _explaining_errors(team, settings), contextlib.ExitStack() as stack:
         replicas = devices.set_up(settings.devices, team.cluster)
-        log.info(_headline(settings, division.dataset, replicas))
-        run = assemble(settings, division.dataset, replicas, stack, trained)
+        run = assemble(settings, division.dataset, replicas, stack, trained, team.largest)
+        log.info(_headline(run.settings, division.dataset, replicas))
         _resume(run, folder, team)
         _share_faults(run, team)
         team.defer_signals()
         if team.cluster.is_chief:
-            folder.begin(settings, division.record, run.progress)
+            folder.begin(run.settings, division.record, run.progress)
             team.note_hang = lambda: folder.note_hang(run.progress.step)
         callbacks = [
             stack.enter_context(contextlib.closing(x)) for x in _callbacks(run, folder, team)
@@ -96,26 +98,34 @@ def assemble(
     replicas: Devices,
     stack: contextlib.ExitStack,
     trained: TrainedModel | None = None,
+    largest: Callable[[int], int] = int,
 ) -> Run:
-    """A run at step 0. `stack` takes charge of the loaders' threads."""
+    """A run at step 0. `stack` takes charge of the loaders. `largest` asks the other workers."""
     task, schedule, own = TASKS[dataset.task].of(dataset), settings.schedule, settings.preprocessing
     plan = Plan.of(
         schedule.epochs, schedule.steps, settings.sampling.batch_size, len(dataset.train)
     )
-    share = replicas.share(plan.batch_size // settings.devices.accumulation_steps)
+    workers = stack.enter_context(Workers(settings.devices.loader_workers))
+    if wants_workers(
+        workers, dataset.train, settings.input, plan.steps * replicas.share(plan.batch_size).own
+    ):
+        workers.start()
+    with replicas.strategy.scope():
+        model = _model(settings, task, replicas)
+        averaged = _model(settings, task, replicas) if settings.optimizer.ema_decay else None
+        step = Step(model, task, settings, replicas, plan.steps, averaged)
+    step.passes = largest(memory.fewest_passes(step, dataset.train, replicas))
+    settings = _with_passes(settings, step.passes, replicas.replicas)
+    share = replicas.share(plan.batch_size // step.passes)
     testing = InputSettings.for_scoring(
         replace(own, image_size=schedule.test_size or own.image_size)
     )
     loaders = {
-        name: stack.enter_context(Loader(dataset.splits[name], how, share, dataset.skipped[name]))
+        name: stack.enter_context(
+            Loader(dataset.splits[name], how, share, dataset.skipped[name], workers)
+        )
         for name, how in {"train": settings.input, "validation": testing}.items()
     }
-    with replicas.strategy.scope():
-        model = _model(settings, task, replicas)
-        if not replicas.on_gpu and not settings.model.freeze:
-            memory.check_host(model, settings, replicas.replicas, replicas.cluster.size)
-        averaged = _model(settings, task, replicas) if settings.optimizer.ema_decay else None
-        step = Step(model, task, settings, replicas.strategy, averaged)
     if (bias := task.first_bias(dataset)) is not None:
         model.head.bias.assign(bias.astype("float32"))
     if trained:
@@ -133,6 +143,18 @@ def assemble(
     return Run(settings, plan, step, evaluator, loaders, history)
 
 
+def _with_passes(settings: Settings, passes: int, replicas: int) -> Settings:
+    if passes == settings.devices.accumulation_steps:
+        return settings
+    log.info(
+        "A whole batch does not fit in memory, so it is split into %d passes of %s images a "
+        "replica. See --accumulation_steps.",
+        passes,
+        f"{settings.sampling.batch_size // replicas // passes:,}",
+    )
+    return replace(settings, devices=replace(settings.devices, accumulation_steps=passes))
+
+
 def _callbacks(run: Run, folder: RunFolder, team: Team) -> Iterator[Callback]:
     """In the order in which they are called. Only the chief writes."""
     yield Watchdog(team)
@@ -144,6 +166,7 @@ def _callbacks(run: Run, folder: RunFolder, team: Team) -> Iterator[Callback]:
     yield Logs(folder)
     yield ProgressBar(run.plan, run.progress.step)
     yield Metrics(run.step.read_metrics)
+    yield InputWait(len(run.loaders["train"].workers.processes))
     yield TensorBoard(folder, run.progress.step, run.step.model, run.loaders["train"])
     yield Validation(run.evaluator, team)
     yield Saving(folder.checkpoints, team)
@@ -182,7 +205,7 @@ def _resume(run: Run, folder: RunFolder, team: Team) -> None:
 
 def _share_faults(run: Run, team: Team) -> None:
     """The chief learns of every unreadable image, to name it, and of a failing disk, to save."""
-    run.loaders["validation"].renderer.on_scoring_failure = team.stop_for
+    run.loaders["validation"].on_scoring_failure = team.stop_for
     team.on_skip = lambda split, name: run.loaders[split].renderer.skipped.setdefault(name)
     for split, loader in run.loaders.items():
         loader.renderer.on_skip = functools.partial(team.report_skip, split)
@@ -192,11 +215,11 @@ def _share_faults(run: Run, team: Team) -> None:
 def _explaining_errors(team: Team, settings: Settings) -> Iterator[None]:
     try:
         yield
-    except tf.errors.ResourceExhaustedError:
-        replicas = team.cluster.size * devices.hardware(settings.devices).replicas
-        raise memory.too_large(settings, replicas) from None
-    except _LOST_PEER as error:
-        if not team.links:
+    except tf.errors.OpError as error:
+        if memory.is_shortage(error):
+            replicas = team.cluster.size * devices.hardware(settings.devices).replicas
+            raise memory.too_large(settings, replicas) from None
+        if not (team.links and isinstance(error, _LOST_PEER)):
             raise
         time.sleep(2)  # If the peer said why it left, that ends this process first.
         raise Stopped(

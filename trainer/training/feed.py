@@ -1,69 +1,62 @@
-"""The batches of each step, fetched one step early so that a fault of the disk loses no step."""
+"""The batches of each call to the devices, ready early so that a failing disk loses no step."""
 
 import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import tensorflow as tf
-
 from pipeline.errors import Failure
 from trainer.distributed.devices import Devices
 from trainer.distributed.team import PATIENCE, Team
-from trainer.training import schedule
+from trainer.training import pace, schedule
+from trainer.training.backward import Tensors
 from trainer.training.run import Run
-from trainer.training.step import Tensors
 
 log = logging.getLogger(__name__)
 
 
-class StepInput(NamedTuple):
-    """A batch for each pass of one step, and the phase that the step belongs to."""
+class Call(NamedTuple):
+    """Some steps of one phase, and an iterator that has their batches ready."""
 
-    phase: schedule.Phase
-    batches: list[Tensors]
+    batches: Iterator[Tensors]
+    shallow: bool
+    steps: int
 
 
-def feed(run: Run, replicas: Devices, team: Team) -> Iterator[StepInput]:
-    """The input of every step that is left.
+def feed(run: Run, replicas: Devices, team: Team) -> Iterator[Call]:
+    """The calls that are left.
 
     The other workers wait for this one inside a step, where nothing can be saved. So a worker that
-    cannot read on still has that step's batches, and the chief saves once the step is done.
+    cannot read on still has that call's batches, and the chief saves once the call is done.
     """
-    settings = run.settings
-    size = settings.preprocessing.image_size
+    settings, loader, batch_size = run.settings, run.loaders["train"], run.plan.batch_size
+    size, passes = settings.preprocessing.image_size, run.step.passes
     phases = schedule.phases(settings.schedule, settings.model.network, size, run.plan.steps)
-    inputs, begun = _inputs(run, replicas, phases), None
-    current = next(inputs, None)
-    while current:
-        failure = None
-        try:
-            upcoming = next(inputs, None)
-        except Failure as error:
-            team.stop_for(failure := error)
-        if current.phase != begun:
-            begun, first = current.phase, run.progress.step + 1
-            if len(phases) > 1:
-                depth = "each stage's first block" if begun.shallow else "the whole network"
-                log.info("Steps %d to %d: %s, at %d px.", first, begun.stop, depth, begun.size)
-            team.at(f"compiling step {first}", PATIENCE)
-        yield current
-        if failure:
-            team.await_end()
-        current = upcoming
-
-
-def _inputs(run: Run, replicas: Devices, phases: list[schedule.Phase]) -> Iterator[StepInput]:
-    loader, batch_size, step = run.loaders["train"], run.plan.batch_size, run.progress.step
-    for phase in (phase for phase in phases if phase.stop > step):
-        samples = loader.training(
-            step * batch_size, phase.stop * batch_size, phase.size, run.step.draws
+    left = [phase for phase in phases if phase.stop > run.progress.step]
+    firsts = [run.progress.step, *(phase.stop for phase in left)]
+    streams = [
+        loader.training(
+            first * batch_size, phase.stop * batch_size, phase.size, run.step.backward.draws
         )
-        batches = loader.iterate(replicas.distribute(samples))
-        for _ in range(step, phase.stop):
+        for first, phase in zip(firsts, left, strict=False)
+    ]
+    for number, (first, phase, stream) in enumerate(zip(firsts, left, streams, strict=False)):
+        batches = loader.iterate(stream, replicas.distribute(stream.dataset()))
+        own_pace, ready = pace.Pace(run, team, stream.round_bytes * passes), 1
+        stream.require(passes)
+        if len(phases) > 1:
+            depth = "each stage's first block" if phase.shallow else "the whole network"
+            log.info("Steps %d to %d: %s, at %d px.", first + 1, phase.stop, depth, phase.size)
+        team.at(f"compiling step {first + 1}", PATIENCE)
+        while (step := run.progress.step) < phase.stop:
+            own_pace.update()
+            steps = min(ready, pace.until_pause(run), phase.stop - step)
+            failure, ready = None, own_pace.steps
             try:
-                passes = [next(batches) for _ in range(run.settings.devices.accumulation_steps)]
-            except tf.errors.OpError as error:
-                loader.raise_cause(error)
-                raise
-            yield StepInput(phase, passes)
-        step = phase.stop
+                stream.require((step - first + steps + ready) * passes)
+                if step + steps == phase.stop and phase is not left[-1]:
+                    streams[number + 1].require(passes)
+            except Failure as error:
+                team.stop_for(failure := error)
+            yield Call(batches, phase.shallow, steps)
+            if failure:
+                team.await_end()

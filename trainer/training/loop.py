@@ -1,4 +1,4 @@
-"""The training loop: next batch, step, callbacks."""
+"""The training loop: next batches, steps, callbacks."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -6,25 +6,26 @@ from dataclasses import replace
 
 from trainer.callbacks.callback import Callback, Measured, Reply, Stop, Timing, Validated
 from trainer.training import schedule
-from trainer.training.feed import StepInput
+from trainer.training.feed import Call
 from trainer.training.run import Run
 
 
-def run_loop(run: Run, inputs: Iterator[StepInput], callbacks: Sequence[Callback]) -> None:
+def run_loop(run: Run, calls: Iterator[Call], callbacks: Sequence[Callback]) -> None:
     """Trains to the end, unless a callback replies with a `Stop`."""
     for callback in callbacks:
         _act_on(callback.on_start(run.view()), run, callbacks)
     origin = time.perf_counter() - run.progress.train_seconds
-    for step in range(run.progress.step, run.plan.steps):
+    while run.progress.step < run.plan.steps:
         began = time.perf_counter()
-        phase, batches = next(inputs)
+        call = next(calls)
         fed = time.perf_counter()
-        rate = schedule.learning_rate(run.settings.schedule, step, run.plan.steps)
-        run.step(iter(batches), rate, phase.shallow)
+        run.step(*call)
         now, (steps, seconds, waiting) = time.perf_counter(), run.timing
-        run.timing = Timing(steps + 1, seconds + now - began, waiting + fed - began)
+        run.timing = Timing(steps + call.steps, seconds + now - began, waiting + fed - began)
+        step = run.progress.step + call.steps
+        rate = float(schedule.learning_rate(run.settings.schedule, step - 1, run.plan.steps))
         run.progress = replace(
-            run.progress, step=step + 1, learning_rate=rate, train_seconds=now - origin
+            run.progress, step=step, learning_rate=rate, train_seconds=now - origin
         )
         view = run.view()
         for callback in callbacks:

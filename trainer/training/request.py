@@ -88,7 +88,7 @@ class Request:
             start = trained.starting_point(dataset) if trained else None
             return defaults.resolve(given, dataset, of_task, hardware, start)
         before = defaults.stored(earlier["settings"])
-        kept = defaults.inherited(given, before, everything=earlier["format"] == 1)
+        kept = defaults.inherited(given, before, earlier["format"] == 1, hardware.replicas)
         settings = defaults.resolve(given, dataset, of_task, hardware, kept=kept)
         advice.refuse_changes(before, settings, earlier.get("diverged", False))
         return settings

@@ -39,7 +39,7 @@ class Run:
 
     def view(self) -> RunView:
         parts = self.settings, self.plan, self.progress, self.timing
-        return RunView(*parts, self._weights, self._gradients, self.snapshot)
+        return RunView(*parts, self._weights, self.step.gradients, self.snapshot)
 
     def note_validation(self, reply: Validated) -> None:
         record, best, rank = (
@@ -63,8 +63,8 @@ class Run:
     def snapshot(self, optimizer: bool = True) -> Checkpoint:
         """The first replica's state, copied to the host. Raises Diverged rather than hold a NaN."""
         arrays = {name: variable.numpy() for name, variable in self.variables(optimizer).items()}
-        sums = (np.sum(array, dtype=np.float64) for array in arrays.values())
-        advice.require_finite(self.settings, self.progress.step, *sums)
+        extremes = (end(array) for array in arrays.values() for end in (np.min, np.max))
+        advice.require_finite(self.settings, self.progress.step, *extremes)
         values, task = self.settings.plain(), self.step.task
         metadata = {
             "network": schema.plain(self.settings.model.network),
@@ -80,6 +80,7 @@ class Run:
 
     def restore(self, saved: Checkpoint) -> None:
         self.progress = Progress(**saved.metadata["progress"])
+        self.step.done.assign(self.progress.step)
         self.history = saved.history or self.history
         # Format 1 has one count of updates. Blocks that have already joined go on with that.
         has_joined = self.progress.step > int(
@@ -109,8 +110,3 @@ class Run:
 
     def _weights(self) -> dict[str, np.ndarray]:
         return {k.removeprefix("model/"): v.numpy() for k, v in self.variables(False).items()}
-
-    def _gradients(self) -> dict[str, np.ndarray]:
-        """In the model's order, from the input on."""
-        found = self.step.gradients
-        return {name: np.asarray(found[name]) for name in self.step.weights if name in found}

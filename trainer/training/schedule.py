@@ -3,6 +3,9 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from trainer.config.networks import Network
 from trainer.config.settings import ScheduleSettings
@@ -38,17 +41,18 @@ def phases(
     return found
 
 
-def learning_rate(settings: ScheduleSettings, done: int, steps: int) -> float:
-    """The rate for the step that follows `done` of `steps`."""
+def learning_rate(settings: ScheduleSettings, done: Any, steps: int, ops: Any = np) -> Any:
+    """The rate for the step that follows `done` of `steps`.
+
+    On a device, `done` is a float64 tensor, and `ops` is TensorFlow's copy of NumPy.
+    """
     warmup = int(settings.warmup * steps)
-    if done < warmup:
-        return settings.learning_rate * (done + 1) / warmup
-    progress = (done - warmup) / (steps - warmup)
-    drops = sum(done >= round(share * steps) > 0 for share in settings.decay_at)
-    factors = {
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "linear": 1 - progress,
-        "step": settings.decay_factor**drops,
-        "constant": 1.0,
-    }
-    return settings.learning_rate * factors[settings.schedule]
+    progress = (done - warmup) / max(steps - warmup, 1)
+    if settings.schedule == "cosine":
+        factor = (1 + ops.cos(math.pi * progress)) / 2
+    else:
+        factor = 1 - progress * float(settings.schedule == "linear")
+    for drop in (round(share * steps) for share in settings.decay_at):
+        if settings.schedule == "step" and drop > 0:
+            factor = ops.where(done >= drop, factor * settings.decay_factor, factor)
+    return settings.learning_rate * ops.where(done < warmup, (done + 1) / max(warmup, 1), factor)

@@ -26,6 +26,7 @@ from trainer.training.request import Request
 log = logging.getLogger(__name__)
 
 _LOCAL_SETTINGS = (
+    "loader_workers",
     "data",
     "validation_data",
     "labels",

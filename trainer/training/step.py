@@ -1,28 +1,31 @@
-"""One training step: forward and backward, one packed all-reduce, then the update."""
+"""Training steps: forward and backward, the all-reduce, then the update."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from pipeline.images import mixing
+from pipeline.runtime import machine
 from trainer.config.settings import Settings
 from trainer.distributed.collectives import all_reduce
+from trainer.distributed.devices import Devices
 from trainer.models.blocks import Model, by_name
-from trainer.models.layers import normalize
-from trainer.tasks.task import Mix, Task
+from trainer.tasks.task import Task
+from trainer.training import schedule
+from trainer.training.backward import Backward, Sums, Tensors
 from trainer.training.updater import Updater
 
-Tensors = dict[str, tf.Tensor]
-Sums = list[tf.Tensor]  # A slice's part of each mean gradient, then of the vector of mean metrics.
+Summed = list[tf.Tensor]  # A step's messages after the all-reduce, and then its loss scale.
 
 
 class Step:
-    """Build it in the scope of `strategy`.
+    """Build it in the scope of the strategy. `steps` is the run's length.
 
     Every variable has a copy on each replica, which updates its own from the same summed
-    gradients. Nothing in a step waits for the host: metrics add up on the device until read.
-    `averaged`, if given, is a second model that follows the first with `ema_decay`.
+    gradients. The host sends nothing and waits for nothing: the devices count the steps, work out
+    the rate, fetch their batches and add up the metrics. `averaged`, if given, is a second model
+    that follows the first with `ema_decay`.
     """
 
     def __init__(
@@ -30,11 +33,13 @@ class Step:
         model: Model,
         task: Task,
         settings: Settings,
-        strategy: tf.distribute.Strategy,
+        replicas: Devices,
+        steps: int,
         averaged: Model | None = None,
     ) -> None:
-        self.model, self.task, self.settings, self.strategy = model, task, settings, strategy
-        self.averaged, self.weights = averaged, self._trained(shallow=False)
+        self.model, self.task, self.settings, self.averaged = model, task, settings, averaged
+        self.strategy, self.passes = replicas.strategy, settings.devices.accumulation_steps
+        self.weights = self._trained(shallow=False)
         pairs = zip(averaged.weights, model.weights, strict=True) if averaged else ()
         self.updater = Updater(
             settings.optimizer,
@@ -42,28 +47,52 @@ class Step:
             head=by_name(model.head.weights).keys(),
             late=self.weights.keys() - self._trained(bool(settings.schedule.shallow_until)).keys(),
             averages=[(average.value, weight.value) for average, weight in pairs],
-            scales_loss=settings.model.precision == "float16",
+            scales_loss="float16" in (settings.model.precision, settings.model.reduce_precision),
         )
-        self.draws = len(model.branches) if settings.model.stochastic_depth else 0
-        self.totals = tf.Variable(tf.zeros(len(task.metrics) + 1))
-        self.gradients: Tensors = {}  # Of the last step, before clipping and decay.
-        # Batch norm's all-reduce cannot sit inside a nested function.
-        compiled = tf.function(self._backward, jit_compile=settings.model.xla, autograph=False)
-        self.backward = self._backward if settings.model.sync_bn else compiled
+        # Within one machine the links are too quick for stages to gain anything.
+        in_stages = replicas.cluster.size > 1
+        self.backward = Backward(
+            model, task, settings, self.updater.loss_scale, replicas.replicas, in_stages
+        )
+        self.rate = functools.partial(
+            schedule.learning_rate, settings.schedule, steps=steps, ops=tf.experimental.numpy
+        )
+        self.done, self.totals = (
+            tf.Variable(0.0, dtype=tf.float64),
+            tf.Variable(tf.zeros(len(task.metrics) + 1)),
+        )
         # A GPU wants the update as one program. A CPU starts sooner with one for each shape.
-        whole = settings.model.xla or bool(tf.config.list_physical_devices("GPU"))
-        self.update = tf.function(self._update, jit_compile=whole, autograph=False)
-        self._run = tf.function(self._on_all_replicas, autograph=False)
+        self.update = tf.function(
+            self._update, jit_compile=settings.model.xla or machine.has_gpu(), autograph=False
+        )
+        # A lone CPU would gain nothing from a loop on the device, and start later.
+        self._may_loop = replicas.on_gpu or replicas.replicas > replicas.cluster.size
+        self._program: tuple[object, bool, Callable[[int], Summed]] | None = None
+        self._last: Summed = []
 
-    def __call__(
-        self, batches: Iterator[Tensors], learning_rate: float, shallow: bool = False
-    ) -> None:
-        """Takes `accumulation_steps` batches, and updates the weights once."""
-        self.gradients, sums = {}, None
-        for _ in range(self.settings.devices.accumulation_steps - 1):
-            sums = self._run(next(batches), sums, None, shallow)
-        rate = tf.constant(learning_rate, tf.float32)
-        self.gradients = self._run(next(batches), sums, rate, shallow)
+    @property
+    def loops(self) -> bool:
+        """Whether several steps in one call cost the host no more than one."""
+        return self._may_loop and self.passes == 1
+
+    def __call__(self, batches: Iterator[Tensors], shallow: bool = False, count: int = 1) -> None:
+        """Takes `count` steps. `batches` is an iterator of tf.data or tf.distribute."""
+        if not self._program or self._program[0] is not batches or self._program[1] != shallow:
+            self._program = (
+                batches,
+                shallow,
+                (self._in_a_loop if self.loops else self._one_by_one)(batches, shallow),
+            )
+        self._last = []  # Their memory is needed.
+        self._last = self._program[2](count)
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        """Of the last step, before clipping and decay, from the input on."""
+        if not (self._program and self._last):
+            return {}
+        *messages, scale = self._last
+        found, factor = self.backward.unpack(messages, self._program[1]), 1 / float(scale)
+        return {name: np.asarray(found[name]) * factor for name in self.weights if name in found}
 
     def read_metrics(self) -> dict[str, float]:
         """The means since the last call. This waits for the device."""
@@ -81,45 +110,68 @@ class Step:
         parts = [self.model.head] if self.settings.model.freeze else self.model.parts(shallow)
         return by_name([weight for part in parts for weight in part.trainable_weights])
 
-    def _on_all_replicas(
-        self, batch: Tensors, earlier: Sums | None, rate: tf.Tensor | None, shallow: bool
-    ) -> Sums | Tensors:
-        """Without a `rate`, it only adds to the sums of the `earlier` passes."""
+    def _one_by_one(self, batches: Iterator[Tensors], shallow: bool) -> Callable[[int], Summed]:
+        def one_pass(batch: Tensors, earlier: Sums | None) -> Sums:
+            return self.backward(batch, earlier, shallow, "float32")
 
-        def replica(batch: Tensors, earlier: Sums | None) -> Sums | Tensors:
-            sums = self.backward(batch, shallow)
-            if earlier is not None:
-                sums = [a + b for a, b in zip(earlier, sums, strict=True)]
-            if rate is None:
-                return sums
-            *summed, metrics = all_reduce(sums)
-            gradients = dict(zip(self._trained(shallow), summed, strict=True))
-            self.update(gradients, metrics, rate)
-            return gradients
+        accumulate = tf.function(
+            lambda sums: self.strategy.run(one_pass, (next(batches), sums)), autograph=False
+        )
+        finish = tf.function(lambda sums: self._finish(batches, sums, shallow), autograph=False)
 
-        results = self.strategy.run(replica, (batch, earlier))
-        return results if rate is None else self.strategy.experimental_local_results(results)[0]
+        def run(count: int) -> Summed:
+            for _ in range(count):
+                sums = None
+                for _ in range(self.passes - 1):
+                    sums = accumulate(sums)
+                last = finish(sums)
+            return last
 
-    def _backward(self, batch: Tensors, shallow: bool) -> Sums:
-        settings, loss_scale = self.settings, self.updater.loss_scale
-        images, targets, mix, scales = batch["images"], batch["targets"], None, None
-        if settings.augmentation.mixes:
-            images, own = mixing.apply(images, batch["mix"])
-            mix = Mix(own, mixing.partners(targets))
-        if self.draws:
-            skips = np.linspace(0, settings.model.stochastic_depth, self.draws, dtype=np.float32)
-            scales = tf.where(batch["draws"] >= skips, 1 / (1 - skips), 0.0)
-        images, training = normalize(images, settings.preprocessing), not settings.model.freeze
-        with tf.GradientTape() as tape:
-            outputs = self.model(images, training=training, shallow=shallow, scales=scales)
-            losses, metrics = self.task.losses(outputs, targets, mix, settings.loss)
-            loss = tf.reduce_sum(losses) * (loss_scale / settings.sampling.batch_size)
-        gradients = tape.gradient(loss, list(self._trained(shallow).values()))
+        return run
+
+    def _in_a_loop(self, batches: Iterator[Tensors], shallow: bool) -> Callable[[int], Summed]:
+        stages, dtype = self.backward.weights(shallow), self.settings.model.reduce_precision
+        types = [dtype] * len(stages) if self.backward.packs else ["float32"] * len(stages[0])
+
+        def repeat(count: tf.Tensor) -> Summed:
+            empty = [tf.zeros([0], kind) for kind in (*types, "float32")]
+            return tf.while_loop(
+                lambda done, _: done < count,
+                lambda done, _: (done + 1, self._finish(batches, None, shallow)),
+                (0, empty),
+                shape_invariants=(tf.TensorShape([]), [tf.TensorShape(None)] * len(empty)),
+                parallel_iterations=1,
+            )[1]
+
+        # Called as a tf.function, it would hash the type of every variable each time.
+        program = tf.function(repeat, autograph=False).get_concrete_function(
+            tf.TensorSpec([], tf.int32)
+        )
+        return lambda count: program(_on_host(count))
+
+    def _finish(self, batches: Iterator[Tensors], earlier: Sums | None, shallow: bool) -> Summed:
+        """A step's last pass, and its update."""
+        results = self.strategy.run(self._on_replica, (next(batches), earlier, shallow))
+        return self.strategy.experimental_local_results(results)[0]
+
+    def _on_replica(self, batch: Tensors, earlier: Sums | None, shallow: bool) -> Summed:
+        sums = self.backward(batch, earlier, shallow, self.settings.model.reduce_precision)
+        *messages, metrics = map(all_reduce, sums)
+        return [*messages, self.update(messages, metrics, shallow)]
+
+    def _update(self, messages: list[tf.Tensor], metrics: tf.Tensor, shallow: bool) -> tf.Tensor:
+        """Returns the loss scale that the messages had."""
+        gradients, scale = self.backward.unpack(messages, shallow), self.updater.loss_scale + 0
         if self.updater.scales_loss:
-            gradients = [gradient / loss_scale for gradient in gradients]
-        sums = tf.stack([tf.reduce_sum(metrics[name]) for name in self.task.metrics])
-        return [*gradients, sums / settings.sampling.batch_size]
-
-    def _update(self, gradients: Tensors, metrics: tf.Tensor, rate: tf.Tensor) -> None:
+            gradients = {name: gradient / scale for name, gradient in gradients.items()}
         self.totals.assign_add(tf.concat([metrics, [1.0]], 0))
-        self.updater.apply(gradients, rate)
+        self.updater.apply(gradients, tf.cast(self.rate(self.done.value()), tf.float32))
+        self.done.assign_add(1.0)
+        return scale
+
+
+@functools.cache
+def _on_host(count: int) -> tf.Tensor:
+    """A constant on a GPU would be a copy, for which the host waits."""
+    with tf.device("CPU:0"):
+        return tf.constant(count)

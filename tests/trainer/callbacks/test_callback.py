@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import pytest
 
@@ -7,7 +8,7 @@ from benchmarks import ours
 from pipeline.errors import Stopped
 from tests import support
 from trainer.callbacks.callback import Measured, Stop
-from trainer.training import feed, loop, schedule
+from trainer.training import feed, loop
 
 
 def test_callbacks_hear_each_others_replies_and_cannot_change_the_run():
@@ -31,7 +32,7 @@ def test_callbacks_hear_each_others_replies_and_cannot_change_the_run():
         def on_measured(self, run, reply):
             heard.append((run.step, reply.metrics["gradients"]))
 
-    inputs = (feed.StepInput(schedule.Phase(6, 16, False), [batch]) for batch in batches)
+    inputs = itertools.repeat(feed.Call(batches, False, 1))
     with pytest.raises(Stopped, match="Enough"):
         loop.run_loop(run, inputs, [Listener(), Speaker()])
     assert heard == [(1, len(run.step.weights)), (2, len(run.step.weights))]

@@ -159,7 +159,9 @@ def test_bad_files_are_named_and_the_rest_go_on(trained_run):
 def test_a_run_ends_with_its_report_in_tensorboard():
     x, y = support.fashion(10)
     names = np.array(["![a](b)", "<b>x</b>\n# y", "|`$\\z$"])
-    trainer.train(support.config(cpu_replicas=2, task="classification"), (x, names[y]), (x, names[y]))
+    trainer.train(
+        support.config(cpu_replicas=2, task="classification"), (x, names[y]), (x, names[y])
+    )
     events = EventAccumulator("run/tensorboard").Reload()
     assert [events.Images(name)[0].step for name in ("confusion", "mistakes")] == [6, 6]
     page = markdown_to_safe_html(events.Tensors("accuracy_by_class")[0].tensor_proto.string_val[0])

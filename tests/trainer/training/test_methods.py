@@ -29,19 +29,16 @@ def test_the_average_is_what_is_saved():
     run, batches = assemble(ema_decay=0.3)
     expected = 0
     for count in range(1, 8):
-        run.step(batches, 0.1)
+        ours.step_at(run, batches, 0.1)
         now = np.concatenate([weight.numpy().ravel() for weight in run.step.model.weights])
         expected += max(0.7, 9 / (count + 8)) * (now - expected)
     saved = np.concatenate([array.ravel() for array in run.snapshot(False).arrays.values()])
     assert saved == pytest.approx(expected, abs=1e-5) and saved != pytest.approx(now, abs=1e-3)
 
 
-def test_stochastic_depth_skips_branches_image_by_image(monkeypatch):
+def test_stochastic_depth_skips_branches_image_by_image():
     run, batches = assemble(stochastic_depth=0.6, batch_size=2000)
-    seen, call = [], run.step.model.call
-    monkeypatch.setattr(run.step.model, "call", lambda x, **kw: (seen.append(kw), call(x, **kw))[1])
-    run.step._backward(next(batches), False)
-    scales = seen[0]["scales"].numpy()
+    scales = run.step.backward._inputs(next(batches))[1]["scales"].numpy()
     assert (scales == 0).mean(0) == pytest.approx([0, 0.2, 0.4, 0.6], abs=0.04)
     assert scales.mean(0) == pytest.approx([1] * 4, abs=0.1)
     model, x = build_model(support.DEEPER, 8, 3, 3), np.ones((2, 8, 8, 3))
@@ -53,21 +50,21 @@ def test_stochastic_depth_skips_branches_image_by_image(monkeypatch):
 def test_blocks_rest_while_shallow_and_join_as_the_identity():
     run, batches = assemble(shallow_until=0.5, weight_decay=0.1)
     before = run.snapshot(False).arrays
-    run.step(batches, 0.1, shallow=True)
+    ours.step_at(run, batches, 0.1, shallow=True)
     for name, array in run.snapshot(False).arrays.items():
         assert (array == before[name]).all() == ("block2" in name), name
     x, model = np.random.default_rng(0).normal(size=(2, 16, 16, 1)), run.step.model
     assert (model(x).numpy() == model(x, shallow=True).numpy()).all()
-    run.step(batches, 0.1)
+    ours.step_at(run, batches, 0.1)
     assert run.step.weights["stage1_block2/norm2/gamma"].numpy().any()
 
 
 def test_late_blocks_take_a_first_step_as_small_as_any_other():
     """Adam's first step is as long as the rate. By the run's count it would be 4.5 times that."""
     run, batches = assemble(shallow_until=0.5, optimizer="muon", momentum=0.85)
-    run.step(batches, 0.01, shallow=True)
+    ours.step_at(run, batches, 0.01, shallow=True)
     run.step.updater.updates.assign(5000)
-    run.step(batches, 0.01)
+    ours.step_at(run, batches, 0.01)
     gamma = run.step.weights["stage1_block2/norm2/gamma"].numpy()
     assert np.abs(gamma).max() == pytest.approx(0.01, rel=1e-3)
 
@@ -121,6 +118,8 @@ def test_no_method_depends_on_the_replicas():
         run, batches = assemble(
             **support.METHODS | {"optimizer": "lamb", "image_size": 16} | layout
         )
-        return [(run.step(batches, 0.02), run.step.read_metrics()["loss"])[1] for _ in range(3)]
+        return [
+            (ours.step_at(run, batches, 0.02), run.step.read_metrics()["loss"])[1] for _ in range(3)
+        ]
 
     assert losses(cpu_replicas=2, sync_bn=True) == pytest.approx(losses(), abs=1e-4)

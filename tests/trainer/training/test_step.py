@@ -27,7 +27,7 @@ def assemble(**settings):
 def advance(run, batches, rates=RATES):
     losses = []
     for rate in rates:
-        run.step(batches, rate)
+        ours.step_at(run, batches, rate)
         losses.append(run.step.read_metrics()["loss"])
     return losses
 

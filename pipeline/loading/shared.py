@@ -1,0 +1,82 @@
+"""Memory that the loader shares with its workers.
+
+It is a file without a name. So it needs no room in `/dev/shm`, and no crash can leave it behind.
+"""
+
+import collections
+import functools
+import itertools
+import mmap
+import os
+import pickle
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Place(NamedTuple):
+    offset: int
+    length: int
+
+
+class Parcel(NamedTuple):
+    """An object whose arrays lie in shared memory."""
+
+    pickled: bytes
+    arrays: tuple[Place, ...]
+
+
+class Memory:
+    """The side that hands blocks out."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("batches")
+        self._size, self._lock = 0, threading.Lock()
+        self._free: dict[int, list[tuple[Place, mmap.mmap]]] = collections.defaultdict(list)
+
+    def take(self, length: int) -> tuple[Place, np.ndarray]:
+        """A block, which is handed out again once no array and no tensor refers to it."""
+        with self._lock:
+            free = self._free[length]
+            place, mapping = free.pop() if free else self._grow(length)
+        block = np.frombuffer(mapping, np.uint8)
+        weakref.finalize(block, free.append, (place, mapping)).atexit = False
+        return place, block
+
+    def release(self) -> None:
+        """Gives back the pages of the unused blocks, as when the images' size changes."""
+        with self._lock:
+            for _, mapping in itertools.chain(*map(list, self._free.values())):
+                mapping.madvise(mmap.MADV_REMOVE)
+
+    def parcel(self, value: object) -> Parcel:
+        buffers: list[pickle.PickleBuffer] = []
+        pickled, places = pickle.dumps(value, 5, buffer_callback=buffers.append), []
+        for data in (buffer.raw() for buffer in buffers):
+            with self._lock:
+                place, mapping = self._grow(len(data) or 1)
+            mapping[: len(data)] = data
+            places.append(Place(place.offset, len(data)))
+        return Parcel(pickled, tuple(places))
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def _grow(self, length: int) -> tuple[Place, mmap.mmap]:
+        place = Place(self._size, length)
+        self._size += -(-length // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+        os.ftruncate(self.descriptor, self._size)
+        return place, mmap.mmap(self.descriptor, length, offset=place.offset)
+
+
+@functools.lru_cache(maxsize=256)
+def block_at(descriptor: int, place: Place) -> np.ndarray:
+    """A worker's view of a block."""
+    mapping = mmap.mmap(descriptor, place.length or 1, offset=place.offset)
+    return np.frombuffer(mapping, np.uint8, place.length)
+
+
+def unpack(descriptor: int, parcel: Parcel) -> Any:
+    return pickle.loads(parcel.pickled, buffers=[block_at(descriptor, x) for x in parcel.arrays])
