@@ -3,19 +3,23 @@ BIN := .venv/bin
 # CUDA comes too where there is a card to use it.
 EXTRAS ?= dev,litert,onnx$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
 
-.PHONY: train test test-slow lint docs install constraints control-plane manifests
+.PHONY: train test test-slow test-gpu lint docs install constraints control-plane manifests
 
 train: install
 	$(BIN)/python -m trainer.main --strategy=mirrored $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m 'not slow and not gpu' $(ARGS)
 
 # The last needs root, and the programs that its docstring lists.
 test-slow: install
 	$(BIN)/python -m pytest --numprocesses=2 -m slow
 	$(BIN)/python -m benchmarks.soak 50 0
 	$(BIN)/python -m tests.real_kubelet
+
+# On a machine with one NVIDIA card or more.
+test-gpu: install
+	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
 
 docs: install
 	$(BIN)/python -m tests.reference >docs/settings.md

@@ -4,17 +4,13 @@ python -m benchmarks.costs IMAGENETTE
 """
 
 import functools
-import json
 import os
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from benchmarks import harness, ours
 from trainer import Config
@@ -24,26 +20,9 @@ FLAGS = ["--config=imagenet", "--image_size=64", "--batch_size=128", "--steps=8"
 
 def images_per_second(data: str, workers: int, replicas: int) -> float:
     """All share the same cores, so this shows what splitting the work costs, not what it gains."""
-    addresses = []
-    for _ in range(workers):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            addresses.append(f"127.0.0.1:{server.getsockname()[1]}")
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [*FLAGS, f"--data={data}/train", "--holdout=0", "--histogram_freq=0"]
-        flags += [f"--model_dir={folder}", f"--cpu_replicas={replicas}"]
-        tasks = ({"type": "worker", "index": index} for index in range(workers))
-        processes = [
-            subprocess.Popen(
-                [sys.executable, "-m", "trainer.main", *flags],
-                env=os.environ
-                | {"TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": task})},
-                stderr=subprocess.DEVNULL,
-            )
-            for task in tasks
-        ]
-        assert [process.wait() for process in processes] == [0] * workers
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return statistics.median(json.loads(line)["images_per_second"] for line in lines[1:])
+    flags = [*FLAGS, f"--data={data}/train", "--holdout=0", "--histogram_freq=0"]
+    lines = harness.train(*flags, f"--cpu_replicas={replicas}", workers=workers)["lines"]
+    return statistics.median(line["images_per_second"] for line in lines[1:])
 
 
 def _second_call(work: Callable[[], object]) -> float:

@@ -1,13 +1,16 @@
 """Runs each contender in a process of its own, and installs the peers under `.peers/`."""
 
+import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import venv
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -68,10 +71,12 @@ def call(
     return json.loads(_output(function, words, inherited | variables).splitlines()[-1])
 
 
-def timed(module: str, *flags: object) -> tuple[float, str]:
+def timed(module: str, *flags: object, **variables: str) -> tuple[float, str]:
     """The wall time of one of our commands, from start to exit, and what it printed."""
     began = time.perf_counter()
-    printed = _output(module, [sys.executable, "-m", module, *map(str, flags)])
+    printed = _output(
+        module, [sys.executable, "-m", module, *map(str, flags)], os.environ | variables
+    )
     return time.perf_counter() - began, printed
 
 
@@ -82,10 +87,20 @@ def _output(name: str, words: list[str], env: dict[str, str] | None = None) -> s
     return done.stdout
 
 
-def train(*flags: object) -> dict[str, Any]:
+def train(*flags: object, workers: int = 1) -> dict[str, Any]:
     """The result of a run in a scratch folder, with its `seconds` and the `lines` it logged."""
-    with tempfile.TemporaryDirectory() as folder:
-        seconds, _ = timed("trainer.main", f"--model_dir={folder}", *flags)
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)
+        ]
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]}
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
+
+        def worker(index: int) -> float:
+            own = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            return timed("trainer.main", f"--model_dir={folder}", *flags, TF_CONFIG=own)[0]
+
+        seconds = max(pool.map(worker, range(workers)))
         result = json.loads(Path(folder, "result.json").read_text())
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return result | {"seconds": seconds, "lines": list(map(json.loads, lines))}

@@ -19,6 +19,7 @@ from pipeline.sources import datasets, prepared, records
 from pipeline.sources.settings import DataSettings
 
 COUNT, ROUNDS, SECONDS, LATENCY = 4000, 2, 3.0, 0.002
+SLOW_READS = "import os, time\nread = os.pread\nos.pread = lambda *x: time.sleep({}) or read(*x)"
 PEERS = "benchmarks.peers.loaders"
 AUGMENTATIONS = {
     "RandAugment, magnitude 7": {"randaugment": 7},
@@ -34,13 +35,13 @@ def _loader(data: str, **more: Any) -> Any:
 
 
 def ours(data: str, seconds: float, latency: float = 0.0, settings: dict | None = None) -> float:
-    with _loader(data, **settings or {}) as loader:
-        if latency:
-            pread = os.pread
-            os.pread = lambda *arguments: time.sleep(latency) or pread(*arguments)  # type: ignore[func-returns-value]
-        return images_per_second(
-            (b["images"] for b in loader.iterate(loader.training(0, 2**50))), seconds
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        if latency:  # The workers import it as they start.
+            Path(folder, "sitecustomize.py").write_text(SLOW_READS.format(latency))
+            sys.path.insert(0, folder)
+        with _loader(data, **settings or {}) as loader:
+            batches = loader.iterate(loader.training(0, 2**50))
+            return images_per_second((batch["images"] for batch in batches), seconds)
 
 
 def cached_and_cold(data: str) -> list[float]:
@@ -96,6 +97,7 @@ def main(photos: str, work: str) -> None:
             "FFCV": ("loaders", f"{PEERS}:ffcv", f"{base}.beton", SECONDS),
             "DALI": ("loaders", f"{PEERS}:dali", base, SECONDS),
             "torchvision": ("loaders", f"{PEERS}:torchvision", base, SECONDS),
+            "tf.data's own ops": (None, "benchmarks.peers.tf_data:rate", base, 224, SECONDS),
             "Model Garden": ("garden", f"{PEERS}:model_garden", f"{base}-*.tfrecord", SECONDS),
         }
         rates = _median(calls | {"Ours, 2 ms a read": (*calls["Ours"], LATENCY)})

@@ -38,7 +38,7 @@ def exact() -> Iterator[None]:
         out[:] = np.atleast_3d(np.asarray(resized))[:, :: -1 if mirror else 1]
 
     with (
-        mock.patch("pipeline.images.jpeg.plain_shape", lambda data: None),
+        mock.patch("pipeline.images.jpeg.plain_frame", lambda data: None),
         mock.patch("pipeline.images.decode.decode", lambda data, *_, **__: full(data)),
         mock.patch("pipeline.images.crops.resize_into", resize_into),
     ):
@@ -48,7 +48,7 @@ def exact() -> Iterator[None]:
 def hits(data: str, path: str) -> np.ndarray:
     """Which of the first training crops the published weights get right."""
     dataset = datasets.open_dataset(DataSettings(data=data, holdout=0))
-    with inspection.open_loader(dataset, {"image_size": 224}) as loader:
+    with inspection.open_loader(dataset, {"image_size": 224, "loader_workers": 0}) as loader:
         batch = loader.batch(np.arange(CROPS))
     np.save(path, batch["images"])
     synsets = sorted(set(imagenet.synsets()))
@@ -74,7 +74,9 @@ def main(photos: str, data: str, work: str) -> None:
             }
             settings |= {"eval_freq": 0, "histogram_freq": 0}
             configs = (
-                trainer.load_config(seed=s, model_dir=f"{work}/{name}{s}", **settings)
+                trainer.load_config(
+                    seed=s, model_dir=f"{work}/{name}{s}", loader_workers=0, **settings
+                )
                 for s in range(SEEDS)
             )
             trained[name] = [100 * trainer.train(config)["top1"] for config in configs]

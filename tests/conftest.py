@@ -11,6 +11,7 @@ from tests.bucket import serve
 
 # Published weights stay cached between tests, whose other caches are private.
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+os.environ.setdefault("GPUS_TO_TEST", os.environ.get("CUDA_VISIBLE_DEVICES", ""))  # For tests/gpu.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "-1", "NO_GCE_CHECK": "true"}
 machine.import_tensorflow()
 command.show_messages()

@@ -15,8 +15,8 @@ AUGMENTED = {
 }
 
 
-def start(data, count=2, only=None, extra=None, **settings):
-    """`model_dir` is relative to each worker's folder. `extra` adds flags by worker."""
+def start(data, count=2, only=None, extra=None, variables=None, **settings):
+    """`model_dir` is relative to each worker's folder. `extra` and `variables` go by worker."""
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(count)]}
     usual = {"model": Path("tiny.yaml").absolute(), "strategy": "multi_worker"}
     flags = support.tiny_flags(data, **usual | settings)
@@ -28,6 +28,7 @@ def start(data, count=2, only=None, extra=None, **settings):
                 {"cluster": cluster, "task": {"type": "worker", "index": index}}
             )
         }
+        env |= variables[index] if variables else {}
         own = (extra or {}).get(index, [])
         processes.append(support.start("trainer.main", *flags, *own, env=env, cwd=f"node{index}"))
     return processes

@@ -5,7 +5,6 @@ It is a file without a name. So it needs no room in `/dev/shm`, and no crash can
 
 import collections
 import functools
-import itertools
 import mmap
 import os
 import pickle
@@ -48,8 +47,9 @@ class Memory:
     def release(self) -> None:
         """Gives back the pages of the unused blocks, as when the images' size changes."""
         with self._lock:
-            for _, mapping in itertools.chain(*map(list, self._free.values())):
-                mapping.madvise(mmap.MADV_REMOVE)
+            for free in self._free.values():
+                while free:
+                    free.pop()[1].madvise(mmap.MADV_REMOVE)
 
     def parcel(self, value: object) -> Parcel:
         buffers: list[pickle.PickleBuffer] = []

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import resource
 import subprocess
 import sys
 import threading
@@ -85,6 +86,9 @@ class Workers:
         """Returns at once. The workers load their libraries while the trainer builds its model."""
         with self._lock:
             if not self.processes:
+                # Each worker and each block takes descriptors, and the usual limit is only 1,024.
+                soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
                 self.memory = shared.Memory()
             for number in range(len(self.processes), self.count):
                 self.processes.append(_Process(self.memory.descriptor))

@@ -82,7 +82,7 @@ def test_orientation(format, orientation, stored):
     exif[0x112] = orientation
     data = support.encode(Image.fromarray(stored(np.asarray(PHOTO))), format, exif=exif)
     assert np.abs(rgb(data) - np.asarray(PHOTO)).mean() < 4
-    assert (jpeg.plain_shape(data) is not None) == (format == "JPEG" and orientation == 1)
+    assert (jpeg.plain_frame(data) is not None) == (format == "JPEG" and orientation == 1)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_truncated_file_never_passes(format):
     for length in (0, 3, 30, len(data) // 2, len(data) - 300):
         part = data[:length]
         assert not decode.looks_whole(part[:16], part[-512:], length)
-        assert jpeg.plain_shape(part) is None
+        assert jpeg.plain_frame(part) is None
         with pytest.raises(decode.Unreadable):
             decode.decode(part)
 
@@ -118,12 +118,21 @@ def test_a_jpeg_may_have_a_trailer_but_not_zeros_for_its_end():
         decode.decode(data[:-300] + bytes(90_000))
 
 
-def test_a_jpeg_that_fails_leaves_its_neighbours_alone():
-    data, box = support.encode(PHOTO), (0, 0, 50, 50)
-    broken = data.replace(b"\xff\xc4\0\x1f\0\0", b"\xff\xc4\0\x1f\0\xff")
-    crops = jpeg.decode_crops({0: (broken, box), 1: (data, box)}, 50, 3)
-    assert list(crops) == [1]
-    assert (crops[1] == jpeg.decode_crops({0: (data, box)}, 50, 3)[0]).all()
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}]
+)
+def test_a_crop_decodes_as_it_does_within_the_whole(options):
+    data = support.encode(PHOTO, **options)
+    frame = jpeg.plain_frame(data)
+    whole = jpeg.decode_crop(data, frame, (0, 0, frame.height, frame.width), 999, 3)
+    for top, height in ((0, 1), (5, 27), (40, 33), (100, frame.height - 100)):
+        crop = jpeg.decode_crop(data, frame, (top, 7, height, 50), 999, 3)
+        assert (crop == whole[top : top + height, 7:57]).all()
+
+
+def test_a_damaged_jpeg_gives_no_crop():
+    broken = support.encode(PHOTO).replace(b"\xff\xc4\0\x1f\0\0", b"\xff\xc4\0\x1f\0\xff")
+    assert jpeg.decode_crop(broken, jpeg.plain_frame(broken), (0, 0, 50, 50), 50, 3) is None
 
 
 def test_too_many_pixels_are_refused_from_the_header():

@@ -9,21 +9,22 @@ from pipeline.images import crops, jpeg
 from pipeline.loading import order, survey
 from pipeline.loading.loader import Loader, Share
 from pipeline.loading.settings import InputSettings
+from pipeline.loading.workers import Workers
 from pipeline.runtime import randomness
 from pipeline.sources import datasets
 from pipeline.sources.settings import DataSettings
 from tests import support
 
 
-def loader(data=None, arrays=None, split="train", size=4, **settings):
+def loader(data=None, arrays=None, split="train", size=4, workers=None, **settings):
     given = arrays and {"x_train": arrays[0], "y_train": arrays[1]}
     dataset = datasets.open_dataset(DataSettings(data=str(data or ""), holdout=0), given)
     suited = InputSettings.of(survey.defaults_for(dataset, settings))
-    return Loader(getattr(dataset, split), suited, Share(size))
+    return Loader(getattr(dataset, split), suited, Share(size), workers=workers or Workers(0))
 
 
-def joined(dataset, key):
-    return np.concatenate([batch[key] for batch in dataset.as_numpy_iterator()])
+def joined(stream, key):
+    return np.concatenate([batch[key] for batch in stream.dataset().as_numpy_iterator()])
 
 
 @pytest.mark.parametrize("crop", ["resized", "pad", "none"])
@@ -62,7 +63,7 @@ def test_resized_crops_show_what_pillow_shows(photos, channels):
 @pytest.mark.parametrize("ratio", [1, 2, 4, 8])
 def test_a_large_crop_is_decoded_at_a_smaller_scale(ratio):
     data = support.examples(1)[0][2]  # 96 x 130.
-    crop = jpeg.decode_crops({0: (data, (24, 16, 96, 64))}, 64 // ratio, 1)[0][..., 0]
+    crop = jpeg.decode_crop(data, jpeg.plain_frame(data), (24, 16, 96, 64), 64 // ratio, 1)[..., 0]
     image = Image.open(io.BytesIO(data))
     image.draft("L", (96 // ratio, 130 // ratio))
     expected = np.asarray(image, int)[24 // ratio : 120 // ratio, 16 // ratio : 80 // ratio]

@@ -54,7 +54,7 @@ def test_an_uneven_batch_names_the_nearest_even_one(layout, nearest):
 
 def test_workers_with_mixed_cards_agree_on_the_oldest_ones_precision():
     new, old = Hardware(8, True, "bfloat16"), Hardware(8, True, "float16")
-    assert together([new, old, new]) == Hardware(24, True, "float16")
+    assert together([new, old, new]) == Hardware(24, True, "float16", workers=3)
     assert together([new, new]).precision == "bfloat16"
     with pytest.raises(Failure, match="chief has 8 x GPU and worker 1 has 7 x GPU") as caught:
         together([new, Hardware(7, True, "bfloat16")])
@@ -69,3 +69,17 @@ def test_the_devices_own_datasets_are_not_autotuned(monkeypatch):
     replicas = devices.set_up(DeviceSettings(cpu_replicas=2))
     assert len(list(replicas.distribute(tf.data.Dataset.range(4)))) == 2
     assert [dataset.options().autotune.enabled for dataset in made] == [False, False]
+
+
+def test_gradients_travel_in_16_bits_only_between_workers():
+    node = Hardware(8, True, "bfloat16")
+    found = [support.resolved(hardware=together([node] * n), batch_size=64) for n in (1, 2)]
+    assert [settings.model.reduce_precision for settings in found] == ["float32", "bfloat16"]
+
+
+def test_a_card_that_cudnn_has_dropped_is_named():
+    v100, t4 = ({"compute_capability": x, "device_name": "V100"} for x in ((7, 0), (7, 5)))
+    with pytest.raises(Failure, match=r"V100.* pip install nvidia-cudnn-cu12==9\.10\.2\.21"):
+        devices.refuse_old_cards([t4, v100], "9.29.0.40")
+    for cards, version in (([v100], "9.10.2.21"), ([t4], "9.29.0.40"), ([v100], "")):
+        assert devices.refuse_old_cards(cards, version) is None

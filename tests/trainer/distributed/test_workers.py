@@ -12,11 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import trainer
 from pipeline.errors import Failure, InputError
-from pipeline.runtime import machine
 from tests import support, workers
 from tests.bucket import free_port
 from trainer.distributed import cluster
@@ -102,7 +100,7 @@ def test_a_hang_ends_all_and_says_where_they_stood(photos, fault):
         os.mkfifo("pipe")  # Opening it blocks for good, as a dead network disk does.
         os.replace("pipe", min(copy.glob("train/*/*")))
         line = workers.finish(processes, 75, 30)[1]
-        assert re.search(r"Worker 1: after step \d+, in trainer\.training\.feed\._inputs", line)
+        assert re.search(r"Worker 1: after step \d+, in pipeline\.loading\.", line)
     assert "for 4 s" in line and re.search(r"Worker 0(, 1)?: after step \d+", line)
 
 
@@ -264,20 +262,29 @@ def test_a_full_disk_is_a_clear_error_and_earlier_checkpoints_stay_whole(photos)
     assert len(kept) == 2 and all(map(checkpoint.read, kept))
 
 
-def test_a_batch_that_does_not_fit_the_host_names_the_setting(photos):
-    flags = support.tiny_flags(photos, model="resnet18", image_size=448, batch_size=2**16)
-    [line] = workers.finish([support.start("trainer.main", *flags)], 2)
-    passes = int(re.search(r"65536 images at a time .* --accumulation_steps=(\d+)", line)[1])
-    # ResNet-18 keeps about 80 MB for each image of this size.
-    assert 0.2 < 2**16 / passes * 80e6 / machine.memory() < 1
+def test_several_devices_on_each_of_several_workers_learn_what_one_device_learns(photos):
+    """The layout of a cluster of GPU nodes: stages, loader workers and several steps a call."""
+    settings = {"batch_size": 16, "steps": 24, "log_steps": 12, "learning_rate": 0.01, "mixup": 0.2}
+    processes = workers.start(photos, cpu_replicas=2, loader_workers=1, sync_bn=True, **settings)
+    alone = trainer.train(support.config(data=photos, model_dir="node0/alone", **settings))
+    assert "4 x CPU (multi_worker, 2 workers)" in processes[0].communicate()[1]
+    losses = [[line["loss"] for line in workers.logged(run)] for run in ("run", "alone")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3) and processes[1].wait(30) == 0
+    assert (workers.result()["examples"], workers.result()["loss"]) == (
+        21,
+        pytest.approx(alone["loss"], abs=1e-2),
+    )
 
 
-def test_a_device_that_runs_out_of_memory_names_the_setting(photos, monkeypatch):
-    def exhaust(*_):
-        raise tf.errors.ResourceExhaustedError(None, None, "As a GPU's allocator reports it.")
-
-    support.after_each_step(monkeypatch, exhaust)
-    with pytest.raises(InputError, match=r"6 images at a time .* --accumulation_steps=4"):
-        trainer.train(
-            support.config(data=photos, batch_size=24, cpu_replicas=2, accumulation_steps=2)
-        )
+@pytest.mark.slow
+def test_compiled_stages_with_16_bit_sums_resume_exactly(photos):
+    settings = {"precision": "bfloat16", "xla": True, "cpu_replicas": 2, "clip_norm": 1}
+    settings |= {"batch_size": 32, "steps": 300, "log_steps": 10}
+    workers.finish(workers.start(photos, model_dir="unbroken", **settings), 0)
+    assert "reduce_precision: bfloat16" in Path("node0/unbroken/config.yaml").read_text()
+    processes = workers.start(photos, **settings)
+    workers.advance(processes, 3)
+    processes[1].terminate()
+    workers.finish(processes, 75, 30)
+    workers.finish(workers.start(photos, **settings), 0)
+    assert workers.result() == workers.result("unbroken")

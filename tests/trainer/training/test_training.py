@@ -47,6 +47,7 @@ def test_a_run_learns_and_leaves_its_files(photos):
         "cache_dir",
         "target_columns",
         *("validation_data", "labels", "label_pattern", "group_by", "pixel_range"),
+        *("loader_workers", "accumulation_steps"),
         "join_timeout",
         "weights",
         "reference_batch",
