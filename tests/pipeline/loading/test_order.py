@@ -36,6 +36,7 @@ def test_random_numbers_depend_on_the_sample_alone():
 def test_workers_and_their_replicas_slice_a_batch_in_order(seed):
     size, local, workers, rounds, first = np.random.default_rng(seed).integers(1, 6, 5)
     start, stop = (n * size * local * workers for n in (first, first + rounds))
-    parts = [list(Share(size, local, w, workers).slices(start, stop)) for w in range(workers)]
+    shares = [Share(size, local, worker, workers) for worker in range(workers)]
+    parts = [list(map(share.samples, range(start, stop, share.round))) for share in shares]
     in_replica_order = np.reshape(parts, (workers, rounds, local, size)).swapaxes(0, 1)
     assert in_replica_order.ravel().tolist() == list(range(start, stop))

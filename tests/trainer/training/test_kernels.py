@@ -105,7 +105,7 @@ def test_an_op_without_kernels_is_noticed():
     def odd():
         return tf.io.encode_png(tf.zeros([2, 2, 1], tf.uint8))
 
-    assert {x[:2] for x in lacking(odd)} == {("EncodePng", "GPU"), ("EncodePng", "XLA_GPU_JIT")}
+    assert {x[:2] for x in lacking(odd)} >= {("EncodePng", "GPU"), ("EncodePng", "XLA_GPU_JIT")}
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

@@ -21,7 +21,7 @@ def test_the_passes_are_chosen_stored_and_kept_on_a_larger_machine(monkeypatch, 
     data, settings = support.fashion(20), {"batch_size": 48, "cpu_replicas": 2}
     given = trainer.train(support.config(accumulation_steps=3, model_dir="given", **settings), data)
     with monkeypatch.context() as patch:
-        patch.setattr(machine, "memory", lambda: 200_000)  # An image takes 7,168 bytes.
+        patch.setattr(machine, "memory", lambda: 500_000)  # An image takes 18,432 bytes.
         stop_at(3, support.config(**settings), data)
     assert "split into 3 passes of 8 images" in caplog.text
     assert "accumulation_steps: 3" in Path("run/config.yaml").read_text()
@@ -38,7 +38,7 @@ def test_a_device_is_asked_by_a_rehearsal_that_changes_nothing(monkeypatch):
     before, inputs, room = run.snapshot().arrays, run.step.backward._inputs, 9
 
     def with_little_room(batch):
-        if len(batch["images"]) > room:
+        if batch["images"].shape[0] > room:
             raise tf.errors.InternalError(None, None, XLA_ERROR)
         return inputs(batch)
 
