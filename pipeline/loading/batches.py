@@ -40,6 +40,10 @@ class Form(NamedTuple):
         return cls((*arrays, *((name, x, "float32") for name, x in extra.items() if all(x))))
 
     @property
+    def rows(self) -> int:
+        return self.arrays[0][1][0]
+
+    @property
     def bytes(self) -> int:
         return _offsets(self)[-1]
 

@@ -110,10 +110,8 @@ class Loader:
 
     def scoring(self) -> Stream:
         """The same for every example once, in order, padded to a whole number of rounds."""
-        form, count = (
-            Form.of(self.renderer, self.share.own, self._size, scoring=True),
-            len(self.split),
-        )
+        form = Form.of(self.renderer, self.share.own, self._size, scoring=True)
+        count = len(self.split)
         return self._stream(form, range(0, count, self.share.round), lambda places: places % count)
 
     def batch(self, samples: np.ndarray) -> Batch:
@@ -161,7 +159,7 @@ class Loader:
 
     def _task_rows(self, form: Form) -> int:
         """Tasks of a batch are of one size, which is even so as to keep pairs together."""
-        rows = form.arrays[0][1][0]
+        rows = form.rows
         most = min(TASK_BYTES / (self._file_bytes + form.bytes / rows), TASK_IMAGES)
         return 2 * math.ceil(rows / math.ceil(rows / max(most, 2)) / 2)
 

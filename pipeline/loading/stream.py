@@ -36,7 +36,7 @@ class Stream:
         self.rounds, self._slices, self._ahead = rounds, slices, ahead
         self._begin, self._finish, self.round_bytes = begin, finish, form.bytes
         self._outputs = [array for array in form.arrays if array[0] not in INPUTS]
-        self._size = form.arrays[0][1][0] // slices
+        self._size = form.rows // slices
         self._lock = threading.Lock()
         self._under_way: dict[int, Round] = {}
         self._first = self._next = 0  # `_under_way` has the rounds from the one up to the other.

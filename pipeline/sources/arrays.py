@@ -29,15 +29,13 @@ def from_arrays(arrays: Mapping[str, ArrayLike], task: str, wants_test: bool = F
 
     Other usual names, such as `train_images`, mean the same.
     """
-    given = list(arrays)
-    arrays = {_usual_name(name): arrays[name] for name in given if _usual_name(name)}
-    present = [s for s in ("train", "val", "test") if {f"x_{s}", f"y_{s}"} & set(arrays)] or [
-        "train"
-    ]
+    given, arrays = list(arrays), _by_usual_names(arrays)
+    present = [s for s in ("train", "val", "test") if {f"x_{s}", f"y_{s}"} & set(arrays)]
+    present = present or ["train"]
     others = [s for s in present[1:] if s == "test" or not wants_test]
     splits, other = [present[0], *others[:1]], "".join(others[:1])
     if missing := [f"{v}_{s}" for s in splits for v in "xy" if f"{v}_{s}" not in arrays]:
-        raise InputError(f"The data has no array {missing[0]}, only: {', '.join(given)}.")
+        raise Unlabelled(f"The data has no array {missing[0]}, only: {', '.join(given)}.")
     unused = [
         Unused(f"x_{s}", len(np.asarray(arrays.get(f"x_{s}", ()))), TEST_SPLIT) for s in others[1:]
     ]
@@ -64,6 +62,17 @@ def with_names(dataset: Dataset, names: Sequence[str]) -> Dataset:
     )
 
 
+def _by_usual_names(arrays: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+    names: dict[str, str] = {}
+    for name in sorted(filter(_usual_name, arrays), key=lambda x: x.lower() != _usual_name(x)):
+        first = names.setdefault(_usual_name(name), name)
+        if first != name and first.lower() != _usual_name(first):
+            raise InputError(
+                f"The arrays {first} and {name} may both be {_usual_name(name)}. Rename one."
+            )
+    return {usual: arrays[name] for usual, name in names.items()}
+
+
 def _usual_name(name: str) -> str:
     """`x_val` for `validation_images`, or "" if it names neither images nor targets."""
     own = [word for word in words.words(name) if not words.split_word(word)]
@@ -79,15 +88,11 @@ def read_numpy(tree: Tree, settings: DataSettings) -> Dataset | None:
         x for x in tree.find(r"\.np[yz]$", depth=1) if x[-1] in "zZ" or _usual_name(Path(x).stem)
     ]
     archives = [name for name in files if name[-1] in "zZ"]
-    if (
-        not files
-        or tree.unlabelled > 100
-        or (len(archives) > 1 and not all(map(words.split_word, archives)))
-    ):
-        if len(archives) > 1:
-            raise Unlabelled(
-                f"{tree.root} has several .npz files: {some(archives)}. Pass one as --data."
-            )
+    if len(archives) > 1 and not all(map(words.split_word, archives)):
+        raise Unlabelled(
+            f"{tree.root} has several .npz files: {some(archives)}. Pass one as --data."
+        )
+    if not files:
         return None
     arrays: dict[str, np.ndarray] = {}
     for name in archives or files:

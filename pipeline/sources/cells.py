@@ -12,7 +12,7 @@ from pipeline.sources import spreadsheet
 from pipeline.sources.listing import Label
 from pipeline.sources.words import key
 
-# Names of columns, as `words.key` spells them. Whole numbers under the first kind are classes.
+# Names of columns, as `words.key` spells them. The first of them that a table has wins.
 CLASS_NAMES = ("label", "labels", "class", "classname", "classid", "category")
 LABEL_NAMES = (*CLASS_NAMES, "target")
 OTHER_LABEL_NAMES = tuple(
@@ -165,9 +165,8 @@ def _joining_mark(cells: Sequence[str], column: str, where: str, task: str, are_
     """A pattern for what joins several labels in a cell, or "" if each cell is one label."""
     if any("|" in cell or ";" in cell for cell in cells):
         return "[|;]"
-    if any(cells) and all(
-        cell[:1] + cell[-1:] in ("[]", "") for cell in cells
-    ):  # As pandas saves a list.
+    # As pandas saves a list.
+    if any(cells) and all(cell[:1] + cell[-1:] in ("[]", "") for cell in cells):
         return r"[,\s]" if all(re.fullmatch(r"[][\d,.\s-]*", cell) for cell in cells) else ","
     if task in ("classification", "regression"):
         return ""

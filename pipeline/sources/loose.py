@@ -71,7 +71,12 @@ def _list(inventory: Inventory, found: Result, rows: Rows) -> Listing:
                 yield name if is_as_written else path, label, found.groups[image]
 
     listing = list_files(inventory.tree, present())
-    for row in (rows.images < 0).nonzero()[0].tolist():
-        listing.skip(names[row], rows.labels[row], "the table lists it, but it is not there")
-        inventory.tree.unopened.append(names[row])
+    skip_missing(listing, rows, inventory.tree)
     return listing
+
+
+def skip_missing(listing: Listing, rows: Rows, tree: Tree) -> None:
+    missing = rows.take(rows.images < 0)
+    for name, label in zip(missing.names, missing.labels, strict=True):
+        listing.skip(name, label, "the table lists it, but it is not there")
+        tree.unopened.append(name)

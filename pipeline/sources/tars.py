@@ -35,15 +35,16 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | Path | None:
         with Window(tree.path(part[0])) as window:
             return _scan(window, *part, settings, seen)
 
+    splits = tree.by_split(files)
     listings = {
         split: gather(scan, (part for file in found for part in _parts(tree, file)))
-        for split, found in tree.by_split(files).items()
+        for split, found in splits.items()
     }
     if "label" in seen and not (settings.labels or settings.label_pattern):
         return _join_samples(tree, listings, settings, seen)
     if "table" in seen:
         return archives.unpack(tree, settings, files)
-    dataset = _join_folders(tree, listings, settings, files)
+    dataset = _join_folders(tree, listings, settings, splits)
     return dataset and dataset.described(
         layout=dataset.reading.layout.replace("Image files", "Tar files", 1)
     )
@@ -72,10 +73,8 @@ class _Members(Inventory):
         super().__init__(
             tree, tables=tree.find(rf"({'|'.join(map(re.escape, TABLE_SUFFIXES))})$", depth=1)
         )
-        self.split, folders = (
-            whole.split(tree.root, np.zeros(len(whole.labels))),
-            list(whole.labels),
-        )
+        self.split = whole.split(tree.root, np.zeros(len(whole.labels)))
+        folders = list(whole.labels)
         members = zip(self.split.rows["member"].tolist(), whole.label_ids, strict=True)
         self.images = [
             folders[label] + self.split.names[n].rpartition("/")[2] for n, label in members
@@ -90,20 +89,21 @@ class _Members(Inventory):
 
 
 def _join_folders(
-    tree: Tree, listings: dict[str, Listing], settings: DataSettings, files: list[str]
+    tree: Tree, listings: dict[str, Listing], settings: DataSettings, files: dict[str, list[str]]
 ) -> Dataset | None:
     whole, has_splits = Listing(), bool(listings["validation"].spellings())
     for split, listing in listings.items():
-        top = "test" if tree.wants_test and split == "validation" else split
+        top = split_word("".join(files[split][:1])) if split == "validation" else split
         whole.extend(listing.rename({x: f"{top}/" * has_splits + x for x in listing.spellings()}))
     if not (found := loose.decide(_Members(tree, whole), settings)):
         return None
     listings = {}
     for split, rows in (("train", found.train), ("validation", found.validation)):
-        rows = rows.take(rows.images >= 0)
-        listings[split] = whole.select(rows.images.tolist(), rows.labels, found.groups[rows.images])
+        own = rows.take(rows.images >= 0)
+        listings[split] = whole.select(own.images.tolist(), own.labels, found.groups[own.images])
+        loose.skip_missing(listings[split], rows, tree)
     # The official pair has ImageNet's classes, also where a shortened copy lacks images of some.
-    is_official = any(file.endswith("ILSVRC2012_img_train.tar") for file in files)
+    is_official = any(file.endswith("ILSVRC2012_img_train.tar") for file in files["train"])
     if is_official and listings["validation"].labels.keys() - listings["train"].labels.keys():
         found.classes = tuple(sorted(set(imagenet.synsets())))
     return loose.finish(tree, found, listings)
@@ -154,7 +154,7 @@ def _sample(
             images.append(member)
         elif suffix == "cls":
             text = window.read(member.offset, min(member.length, MAX_TEXT)).decode(errors="replace")
-            is_numbers = re.fullmatch(r"[\s,;|]*(-?\d+[\s,;|]*)*", text)
+            is_numbers = re.fullmatch(r"[\s\d,;|-]*", text)
             found[base] = (
                 tuple(map(int, re.findall(r"-?\d+", text))) if is_numbers else (text.strip(),)
             )
@@ -163,11 +163,8 @@ def _sample(
             label, name = _from_json(
                 window.read(member.offset, min(member.length, MAX_TEXT)), settings, seen
             )
-            found |= (
-                {}
-                if label is None or (base in found and not settings.target_columns)
-                else {base: label}
-            )
+            if label is not None and (base not in found or settings.target_columns):
+                found[base] = label
             may_be_table = label is None
         elif f".{suffix}" in TABLE_SUFFIXES:
             may_be_table = suffix != "txt" or bool(split_word(base) or "label" in base.lower())

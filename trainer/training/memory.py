@@ -72,10 +72,7 @@ def _fits_host(step: Step, each: int, replicas: Devices) -> bool:
 
 
 def _rehearse(step: Step, split: Split, each: int) -> bool:
-    """Runs a pass at the full size and depth, without an all-reduce, which one failure would end.
-
-    XLA keeps the programs, so the run does not compile them again.
-    """
+    """Runs a pass at the full size and depth, without an all-reduce, which a failure would end."""
     own, backward = step.settings.preprocessing, step.backward
     if step.settings.model.sync_bn:  # It has few images at a time, and all-reduces of its own.
         return True

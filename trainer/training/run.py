@@ -90,6 +90,8 @@ class Run:
         arrays = {"optimizer/late_updates": late_updates} | saved.arrays
         for name, variable in self.variables(optimizer=True).items():
             variable.assign(arrays[name])
+        if not self.step.updater.scales_loss:  # The run may have summed in float16 until now.
+            self.step.updater.loss_scale.assign(1.0)
         for name, loader in self.loaders.items():
             loader.renderer.skipped |= dict.fromkeys(saved.metadata["skipped"][name])
 

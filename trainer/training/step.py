@@ -57,10 +57,8 @@ class Step:
         self.rate = functools.partial(
             schedule.learning_rate, settings.schedule, steps=steps, ops=tf.experimental.numpy
         )
-        self.done, self.totals = (
-            tf.Variable(0.0, dtype=tf.float64),
-            tf.Variable(tf.zeros(len(task.metrics) + 1)),
-        )
+        self.done = tf.Variable(0.0, dtype=tf.float64)  # Steps, also those that overflowed.
+        self.totals = tf.Variable(tf.zeros(len(task.metrics) + 1))
         # A GPU wants the update as one program. A CPU starts sooner with one for each shape.
         self.update = tf.function(
             self._update, jit_compile=settings.model.xla or machine.has_gpu(), autograph=False
@@ -78,11 +76,8 @@ class Step:
     def __call__(self, batches: Iterator[Tensors], shallow: bool = False, count: int = 1) -> None:
         """Takes `count` steps. `batches` is an iterator of tf.data or tf.distribute."""
         if not self._program or self._program[0] is not batches or self._program[1] != shallow:
-            self._program = (
-                batches,
-                shallow,
-                (self._in_a_loop if self.loops else self._one_by_one)(batches, shallow),
-            )
+            make = self._in_a_loop if self.loops else self._one_by_one
+            self._program = batches, shallow, make(batches, shallow)
         self._last = []  # Their memory is needed.
         self._last = self._program[2](count)
 

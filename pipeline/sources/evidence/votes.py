@@ -54,12 +54,8 @@ class Count:
     def __init__(
         self, inventory: Inventory, folders: Folders, settings: DataSettings, named: str
     ) -> None:
-        self.inventory, self.folders, self.settings, self.named = (
-            inventory,
-            folders,
-            settings,
-            named,
-        )
+        self.inventory, self.folders = inventory, folders
+        self.settings, self.named = settings, named
         self.tree = inventory.tree
         self.are_classes, self.class_names = folders.are_classes, set(folders.classes) - {""}
 

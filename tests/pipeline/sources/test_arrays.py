@@ -214,3 +214,10 @@ def test_rows_of_pixels_with_a_column_of_splits():
     Path("d.csv").write_text(Path("d.csv").read_text() + "\n1,0 0 0,Training")
     with pytest.raises(InputError, match="row 31: some pixels are missing"):
         read("d.csv")
+
+
+def test_arrays_that_may_be_the_same_one_are_not_confused():
+    assert len(opened(x_train_2=X[:3], images=X[:4]).train) == 30
+    np.savez("d.npz", train_images_1=X, train_images_2=X, train_labels=Y)
+    with pytest.raises(InputError, match="train_images_1 and train_images_2 may both be x_train"):
+        read("d.npz")

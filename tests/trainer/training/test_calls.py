@@ -1,5 +1,6 @@
 """Several steps in one call, the rate on the device, and the backward pass in stages."""
 
+import dataclasses
 import time
 
 import numpy as np
@@ -112,3 +113,10 @@ def test_a_run_that_waits_for_its_input_says_so_once(monkeypatch, caplog):
         caplog.text.count("Training waits for its images") == 1
         and "pipeline.prepare" in caplog.text
     )
+
+
+def test_a_run_that_summed_in_float16_goes_on_in_float32(stop_at):
+    data, config = support.fashion(10), support.config(cpu_replicas=2, learning_rate=0.01)
+    stop_at(3, dataclasses.replace(config, reduce_precision="float16"), data)
+    unbroken = trainer.train(dataclasses.replace(config, model_dir="unbroken"), data)
+    assert trainer.train(config, data)["loss"] == pytest.approx(unbroken["loss"], rel=1e-2)

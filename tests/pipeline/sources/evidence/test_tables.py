@@ -430,3 +430,14 @@ def test_a_broken_table_gives_way_only_to_a_flag(d):
     d.check(**offer)
     d.text("new.csv", (f"{p},{c}" for p, c, _ in rows))
     d.check(labels="new.csv")
+
+
+def test_tars_account_for_missing_images_and_an_unlabelled_test_split(d):
+    rows = d.add("train/a{n}.jpg")
+    d.add("test/b{n}.jpg", FEW)
+    for split in ("train", "test"):
+        shutil.make_archive(d.root / "tars" / split, "tar", d.root / split)
+    d.text("tars/labels.csv", "id,label", (f"{stem(p)},{c}" for p, c, _ in rows))
+    d.check(unused=5, data=d.root / "tars")
+    d.text("tars/labels.csv", "id,label", "a99,elm", (f"{stem(p)},{c}" for p, c, _ in rows))
+    d.refusal("a99: the table lists it", data=d.root / "tars")
