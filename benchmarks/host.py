@@ -3,12 +3,13 @@
 Eight logical CPUs stand in for a node's GPUs. Only the host's share is timed, and not their work.
 """
 
+import contextlib
 import os
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,9 +28,13 @@ from pipeline.sources.settings import DataSettings
 
 REPLICAS, SECONDS = 8, 2.0
 # ResNet-34's layers, and so its number of variables, but so narrow that a step is quick.
-NARROW = {"stem": {"width": 4}, "stages": [[3, 4, 1], [4, 4, 2], [6, 4, 2], [3, 4, 2]]}
+NARROW = {
+    "stem": {"width": 4, "kernel": 3, "stride": 8},
+    "stages": [[3, 4, 1], [4, 4, 2], [6, 4, 2], [3, 4, 2]],
+}
 NODE = {"model": NARROW, "cpu_replicas": REPLICAS, "defaults": "classic", "holdout": 0, "xla": True}
-READY = {"crop": "none", "flip": False, "loader_workers": 2}  # The workers only copy.
+READY = {"loader_workers": 2}
+NO_WORK = "from pipeline.loading import batches\nbatches.fill = lambda *_: None"
 TINY = {
     "JPEGs": ("jpg", {}),
     "with RandAugment": ("jpg", {"randaugment": 7}),
@@ -58,57 +63,68 @@ def _blank(count: int, size: int) -> dict[str, np.ndarray]:
     return {"x_train": np.ones((count, size, size, 3), np.uint8), "y_train": np.arange(count) % 2}
 
 
-def _tasks_as_for_photos() -> Any:
+@contextlib.contextmanager
+def python_time() -> Iterator[Callable[[], float]]:
+    """Yields a clock, in microseconds of processor time, which bounds that with the lock held.
+
+    It counts Python's own threads whole, system calls and all, and tf.data's while in Python.
+    Meanwhile the loader's workers hand every block back at once.
+    """
     machine.import_tensorflow()
-    return mock.patch("pipeline.loading.loader.TASK_IMAGES", 64)
+    from tensorflow.python.ops import script_ops
+
+    spent, call = [0.0], script_ops.FuncRegistry.__call__
+
+    def timed(*arguments: Any) -> Any:
+        began = time.thread_time()
+        try:
+            return call(*arguments)
+        finally:
+            spent[0] += time.thread_time() - began
+
+    def clock() -> float:
+        own = (x.ident or 0 for x in threading.enumerate() if not x.name.startswith("Dummy"))
+        return 1e6 * (
+            spent[0] + sum(time.clock_gettime(time.pthread_getcpuclockid(x)) for x in own)
+        )
+
+    with (
+        ours.in_workers(NO_WORK),
+        mock.patch.object(script_ops.FuncRegistry, "__call__", timed),
+        mock.patch("pipeline.loading.loader.TASK_IMAGES", 64),  # As for ImageNet's photos.
+    ):
+        yield clock
 
 
 def handing_over() -> list[float]:
-    """Images a second, and microseconds of the whole process for each, in all its threads."""
-    dataset = datasets.open_whole(DataSettings(), _blank(256, 224))
+    """Images a second, and for each the microseconds of `python_time` and of the whole process."""
+    dataset = datasets.open_whole(DataSettings(), _blank(2048, 224))
     with (
-        _tasks_as_for_photos(),
+        python_time() as clock,
         inspection.open_loader(dataset, READY | {"batch_size": 256}) as loader,
     ):
         batches = loader.iterate(loader.training(0, 2**50))
-        for count in (50, 400):
-            began, busy = time.perf_counter(), time.process_time()
+        for count in (50, 800):
+            began, locked, busy = time.perf_counter(), clock(), time.process_time()
             images = sum(len(next(batches)["images"]) for _ in range(count))
-        return [images / (time.perf_counter() - began), (time.process_time() - busy) / images * 1e6]
+        whole = (time.process_time() - busy) * 1e6
+        return [images / (time.perf_counter() - began), (clock() - locked) / images, whole / images]
 
 
 def whole_loop(folder: str) -> float:
-    """Microseconds for each image in the threads that run Python, which bounds the lock's time."""
-    patch = _tasks_as_for_photos()
-    from pipeline.loading.stream import Stream
-
-    marks, feeders, hand_out = {}, set(), Stream._slice
-
-    def note_thread(*arguments: Any) -> Any:
-        feeders.add(threading.get_native_id())
-        return hand_out(*arguments)
-
-    def on_step(_: object, run: Any) -> None:
-        own = feeders | {thread.native_id for thread in threading.enumerate()}
-        paths = (Path(f"/proc/self/task/{thread}/schedstat") for thread in own)
-        marks[run.step] = sum(int(x.read_text().split()[0]) for x in paths if x.exists()) / 1000
-
-    batch, first, last = 256 * REPLICAS, 6, 14
-    config = trainer.load_config(
-        None,
-        **NODE | READY,
-        batch_size=batch,
-        steps=last + 4,
-        log_steps=100,
-        eval_freq=0,
-        model_dir=folder,
-    )
+    """Microseconds of `python_time` for each image, in `trainer.train` with one step a call."""
+    batch, first, last = 256 * REPLICAS, 6, 10
+    marks: dict[int, float] = {}
+    settings = NODE | READY | {"batch_size": batch, "steps": last + 2, "log_steps": 100}
+    config = trainer.load_config(None, **settings, eval_freq=0, flip=False, model_dir=folder)
     with (
-        patch,
-        mock.patch.object(Stream, "_slice", note_thread),
-        mock.patch("trainer.callbacks.tensorboard.TensorBoard.on_step", on_step),
+        python_time() as clock,
+        mock.patch(
+            "trainer.callbacks.tensorboard.TensorBoard.on_step",
+            lambda _, run: marks.update({run.step: clock()}),
+        ),
     ):
-        trainer.train(config, _blank(256, 224))
+        trainer.train(config, _blank(2048, 224))
     return (marks[last] - marks[first]) / (last - first) / batch
 
 
@@ -159,7 +175,7 @@ def main(imagenette: str, work: Path) -> None:
         rows.append([name, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}x"])
     harness.print_table(["16 px to 8 px, images/s", "One core", "Two cores", "Gain"], rows)
     for line, function, *arguments in (
-        ("Ready batches: {:,.0f} images/s, {:.1f} us an image", "handing_over"),
+        ("Ready batches: {:,.0f} images/s, {:.1f} us an image, {:.1f} in all", "handing_over"),
         ("The loop on eight devices: {:.1f} us an image", "whole_loop", f"{work}/run"),
         ("A step at 1, 6 and 24 a call: {:.2f}, {:.2f} and {:.2f} ms", "launch", [1, 6, 24]),
         ("A worker: {:.0f} MB, and {:.0f} MB of batches", "worker_memory", imagenette),

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
+from benchmarks.ours import in_workers
 from pipeline.loading import inspection
 from pipeline.loading.rate import images_per_second
 from pipeline.sources import datasets, prepared, records
@@ -35,13 +36,10 @@ def _loader(data: str, **more: Any) -> Any:
 
 
 def ours(data: str, seconds: float, latency: float = 0.0, settings: dict | None = None) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        if latency:  # The workers import it as they start.
-            Path(folder, "sitecustomize.py").write_text(SLOW_READS.format(latency))
-            sys.path.insert(0, folder)
-        with _loader(data, **settings or {}) as loader:
-            batches = loader.iterate(loader.training(0, 2**50))
-            return images_per_second((batch["images"] for batch in batches), seconds)
+    slow = SLOW_READS.format(latency) if latency else ""
+    with in_workers(slow), _loader(data, **settings or {}) as loader:
+        batches = loader.iterate(loader.training(0, 2**50))
+        return images_per_second((batch["images"] for batch in batches), seconds)
 
 
 def cached_and_cold(data: str) -> list[float]:

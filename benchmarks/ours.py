@@ -3,6 +3,9 @@
 import atexit
 import contextlib
 import json
+import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -148,3 +151,11 @@ def losses(settings: dict[str, Any], rates: list[float], save_to: str) -> list[f
         step_at(run, batches, rate)
         found.append(run.step.read_metrics()["loss"])
     return found
+
+
+@contextlib.contextmanager
+def in_workers(code: str) -> Iterator[None]:
+    """Has the loader's workers run `code` as they start."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch("sys.path", [folder, *sys.path]):
+        Path(folder, "sitecustomize.py").write_text(code)
+        yield

@@ -167,7 +167,7 @@ def test_a_diverged_run_goes_on_at_a_lower_rate(photos, stop_at, monkeypatch):
     with pytest.raises(InputError, match="learning_rate was"):
         trainer.train(lower)
     with monkeypatch.context() as patch, pytest.raises(Diverged):
-        patch.setattr("trainer.training.schedule.learning_rate", lambda *_: float("inf"))
+        patch.setattr("trainer.training.schedule.learning_rate", lambda *_, **__: float("inf"))
         trainer.train(support.config(data=photos, learning_rate=0.1))
     assert trainer.train(lower)["step"] == 6
     rates = [line["learning_rate"] for line in support.lines("run/metrics.jsonl")]

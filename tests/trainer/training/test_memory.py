@@ -19,6 +19,7 @@ XLA_ERROR = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 12 GiB"
 
 def test_the_passes_are_chosen_stored_and_kept_on_a_larger_machine(monkeypatch, stop_at, caplog):
     data, settings = support.fashion(20), {"batch_size": 48, "cpu_replicas": 2}
+    caplog.set_level("INFO", "trainer")
     given = trainer.train(support.config(accumulation_steps=3, model_dir="given", **settings), data)
     with monkeypatch.context() as patch:
         patch.setattr(machine, "memory", lambda: 500_000)  # An image takes 18,432 bytes.
