@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # CUDA comes too where there is a card to use it.
-EXTRAS ?= dev,litert,onnx$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
+EXTRAS ?= dev,litert,onnx,s3$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
 
 .PHONY: train test test-slow test-gpu lint docs install constraints control-plane manifests
 

@@ -28,6 +28,7 @@ ENVIRONMENTS = {
         "ffcv",
         "nvidia-dali-cuda130",
     ],
+    "streaming": ["torch==2.14.1", "torchvision==0.29.1", "mosaicml-streaming"],
     "jax": ["jax"],
     "garden": ["tf-models-official"],
 }

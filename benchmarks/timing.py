@@ -1,10 +1,14 @@
 """The one way in which every contender is timed. It needs only the standard library."""
 
+import collections
 import itertools
+import json
+import os
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+import urllib.request
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 STEPS_A_WAIT = 5  # On a GPU, this many steps are queued before the host waits for them.
@@ -56,3 +60,24 @@ def on_slow_links(
     queues = ["pfifo", *limits]
     rounds = [[timed(queue, steps // 2) for queue in queues] for _ in range(2)]
     return [statistics.median(a + b) for a, b in zip(*rounds, strict=True)]
+
+
+def streamed(opening: Callable[[], Iterator[Sized]], epoch: int, epochs: int) -> dict[str, float]:
+    """Of a loader that reads from `far_bucket`, and whose epoch has so many batches."""
+
+    def counts() -> dict[str, float]:
+        with urllib.request.urlopen(f"{os.environ['AWS_ENDPOINT_URL']}/counts") as answer:
+            return json.load(answer) | {"seconds": time.perf_counter()}
+
+    def since(stage: str) -> dict[str, float]:
+        return {f"{stage} {name}": now - began[name] for name, now in counts().items()}
+
+    began = counts()
+    images = len(next(batches := opening()))
+    found = since("first")
+    if epochs:
+        images += sum(map(len, itertools.islice(batches, epoch - 1)))
+        found |= since("epoch") | {"epoch images": images}
+        collections.deque(itertools.islice(batches, (epochs - 1) * epoch), 0)
+        found |= since("run")
+    return found

@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f k8s/Dockerfile -t resnet-trainer .
 # CUDA comes from the gpu extra, and the driver from the node. EXTRAS= builds an image for CPUs.
 FROM python:3.11-slim
-ARG EXTRAS=[gpu]
+ARG EXTRAS=[gpu,s3]
 COPY constraints.txt pyproject.toml setup.py README.md /source/
 COPY configs /source/configs
 COPY pipeline /source/pipeline

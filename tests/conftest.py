@@ -1,18 +1,24 @@
 import os
 import signal
+import uuid
 
 import pytest
 
 import trainer
 from pipeline.errors import Stopped
 from pipeline.runtime import command, machine
+from pipeline.storage import gcs
+from tests import bucket as servers
 from tests import support
-from tests.bucket import serve
 
 # Published weights stay cached between tests, whose other caches are private.
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 os.environ.setdefault("GPUS_TO_TEST", os.environ.get("CUDA_VISIBLE_DEVICES", ""))  # For tests/gpu.
-os.environ |= {"CUDA_VISIBLE_DEVICES": "-1", "NO_GCE_CHECK": "true"}
+os.environ |= {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 machine.import_tensorflow()
 command.show_messages()
 
@@ -66,6 +72,30 @@ def stop_at(monkeypatch):
 
 @pytest.fixture
 def bucket(monkeypatch):
-    with serve() as proxy:
-        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{proxy.server_port}")
+    monkeypatch.setattr(gcs, "WRITE_SECONDS", 0)
+    with servers.serve() as proxy:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.address)
+        proxy.url = "gs://bucket"
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    if not servers.WEED.exists():
+        pytest.skip("needs SeaweedFS: make servers")
+    with servers.serve_s3(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port, monkeypatch):
+    with servers.proxy_for(s3_port) as proxy:
+        for name, value in (servers.S3_KEYS | {"AWS_ENDPOINT_URL": proxy.address}).items():
+            monkeypatch.setenv(name, value)
+        proxy.url = f"s3://bucket/{uuid.uuid4().hex}"
+        yield proxy
+
+
+@pytest.fixture(params=["bucket", "s3"])
+def any_bucket(request):
+    return request.getfixturevalue(request.param)

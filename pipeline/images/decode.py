@@ -47,15 +47,6 @@ def is_image(head: bytes) -> bool:
     return _MAGIC.match(head) is not None
 
 
-def is_image_file(path: str) -> bool:
-    """By its name, or else by its first bytes."""
-    if has_image_name(path):
-        return True
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return is_image(file.read(16))
-    return False
-
-
 def looks_whole(head: bytes, tail: bytes, length: int) -> bool:
     """Whether the two ends of a file vouch for it. If they do not, only `decode` can tell."""
     if head.startswith(JPEG_START):

@@ -3,14 +3,16 @@
 import errno
 import hashlib
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, ReadFailure
 from pipeline.runtime.text import printable
+from pipeline.storage import bucket, checksums
 from pipeline.storage.retry import Retry
 
 TaskName = Literal["classification", "multilabel", "regression"]
@@ -18,7 +20,8 @@ TaskName = Literal["classification", "multilabel", "regression"]
 MAX_UNREADABLE = 0.01
 NO_LABEL = -1  # Fills the rows of images that have fewer labels than others.
 # `check` is the CRC-32 of the image's first and last bytes, which a resume compares. `content` is
-# its content hash: see `listing.Listing.add`. For a whole file, `member` equals `file`.
+# its content hash: see `listing.Listing.add`. For a whole file, `member` equals `file`. `sum` is
+# the CRC-32C of all its bytes, or 0 where they were never read.
 ROW = np.dtype(
     [
         ("file", "<i4"),
@@ -27,8 +30,10 @@ ROW = np.dtype(
         ("length", "<u4"),
         ("check", "<u4"),
         ("content", "<u8"),
+        ("sum", "<u4"),
     ]
 )
+HEAD, TAIL = 16, 512  # The first and last bytes.
 
 
 def content_hash(data: bytes) -> int:
@@ -69,13 +74,17 @@ class _Examples:
 
 @dataclass(frozen=True)
 class FileSplit(_Examples):
-    """Encoded images as byte ranges of files: whole files, tar members or parts of records."""
+    """Encoded images as byte ranges of files: whole files, tar members or parts of records.
+
+    If `root` is in a bucket, `ranges` reads them.
+    """
 
     root: str
     names: Names
     rows: np.ndarray
     targets: np.ndarray
     retry: Retry = field(default_factory=Retry)
+    ranges: bucket.Ranges | None = None
 
     def hashes(self) -> np.ndarray:
         """uint64 [examples]: the content hashes, which are equal for copies of an image."""
@@ -91,15 +100,31 @@ class FileSplit(_Examples):
 
     def read(self, example: int) -> bytes:
         """The encoded image, or ReadFailure: a read that fails is no fault of the image."""
-        return self.retry(self._read, example)
-
-    def _read(self, example: int) -> bytes:
         file, member, offset, length, *_ = self.rows[example].item()
         path = os.path.join(self.root, self.names[file])
+        if not (self.ranges and bucket.is_url(path)):
+            return self.retry(self._read, path, offset, length, member == file)
+        for _ in range(bucket.ATTEMPTS):
+            if self.is_intact(example, data := self.ranges.read(path, offset, length)):
+                return data
+        raise ReadFailure(
+            f"{printable(path)} has changed since it was indexed. Restore it, and start again."
+        )
+
+    def is_intact(self, example: int, data: bytes) -> bool:
+        """Whether these are the bytes that were indexed."""
+        *_, length, check, _, total = self.rows[example].item()
+        if len(data) != length:
+            return False
+        if total:
+            return checksums.of_bytes(data) == total
+        return zlib.crc32(data[:HEAD] + data[-TAIL:]) == check
+
+    def _read(self, path: str, offset: int, length: int, is_whole_file: bool) -> bytes:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             # One byte more shows whether a whole file has grown.
-            data = os.pread(descriptor, length + (member == file), offset)
+            data = os.pread(descriptor, length + is_whole_file, offset)
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from error
         finally:
@@ -174,7 +199,7 @@ def concatenate(splits: Sequence[Split]) -> Split:
             rows[-1][column] += len(names.bounds) - 1
         bounds = np.concatenate([names.bounds, split.names.bounds[1:] + len(names.text)])
         names = Names(np.concatenate([names.text, split.names.text]), bounds)
-    return FileSplit(files[0].root, names, np.concatenate(rows), targets)
+    return replace(files[0], names=names, rows=np.concatenate(rows), targets=targets)
 
 
 def label_rows(lists: Sequence[Sequence[int]]) -> np.ndarray:
@@ -242,6 +267,14 @@ class Dataset:
     def described(self, **changes: Any) -> Self:
         """The same data, with these fields of its `reading`."""
         return replace(self, reading=replace(self.reading, **changes))
+
+    def with_files(self, **changes: Any) -> Self:
+        """The same data, with these fields in each split that is of files."""
+        train, validation = (
+            replace(split, **changes) if isinstance(split, FileSplit) else split
+            for split in self.splits.values()
+        )
+        return replace(self, train=train, validation=validation)
 
     @property
     def task(self) -> TaskName:

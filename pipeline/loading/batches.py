@@ -2,11 +2,13 @@
 
 import functools
 import math
+import pickle
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.images import mixing
+from pipeline.loading import shared
 from pipeline.loading.render import Renderer
 from pipeline.runtime import randomness
 
@@ -17,7 +19,8 @@ from pipeline.runtime import randomness
 Batch = dict[str, np.ndarray]
 
 ALIGNMENT = 64  # TensorFlow takes an array without a copy if it starts at a multiple of this.
-INPUTS = ("samples", "examples")  # What a block holds before it is filled.
+# What a block holds before it is filled. For "copies", see `supply.Wave`.
+INPUTS = ("samples", "examples", "copies")
 
 
 class Form(NamedTuple):
@@ -31,7 +34,8 @@ class Form(NamedTuple):
     ) -> "Form":
         targets, channels = renderer.split.targets, renderer.preprocessing.channels
         arrays = [
-            *((name, (rows,), "int64") for name in INPUTS),
+            *((name, (rows,), "int64") for name in ("samples", "examples")),
+            ("copies", (rows, 2), "int64"),
             ("images", (rows, size, size, channels), renderer.dtype.name),
             ("targets", (rows, *targets.shape[1:]), targets.dtype.name),
         ]
@@ -72,14 +76,17 @@ def fill(renderer: Renderer, form: Form, block: np.ndarray, rows: slice) -> None
     """The result does not depend on how the rows are divided, so long as pairs stay together."""
     batch = {name: array[rows] for name, array in form.views(block).items()}
     samples, images, split = batch["samples"], batch["images"], renderer.split
-    examples = batch["examples"].copy()  # The work may have to be done again.
+    examples, copies = (
+        batch["examples"].copy(),
+        batch["copies"],
+    )  # The work may have to be done again.
     if "weights" in batch:
         real = np.count_nonzero(samples < len(split))
         images[real:], batch["weights"][:] = 0, samples < len(split)
         if real:
-            renderer.scoring(examples[:real], images[:real], batch["weights"][:real])
+            renderer.scoring(examples[:real], images[:real], batch["weights"][:real], copies[:real])
     else:
-        renderer.training(samples, examples, images)  # It replaces unreadable examples.
+        renderer.training(samples, examples, images, copies)  # It replaces unreadable examples.
     batch["targets"][:] = split.targets[examples]
     if "mix" in batch:
         settings, size = renderer.augmentation, images.shape[1]
@@ -87,3 +94,27 @@ def fill(renderer: Renderer, form: Form, block: np.ndarray, rows: slice) -> None
     if "draws" in batch:
         purpose, count = randomness.Purpose.BRANCHES, batch["draws"].shape[1]
         batch["draws"][:] = randomness.uniform(renderer.seed, purpose, samples, count)
+
+
+class _Reporting(Renderer):
+    """Only the trainer sees all unreadable images, so it does the counting."""
+
+    found: list[tuple[str, str]]
+
+    def skip(self, name: str, reason: str) -> None:
+        self.found.append((name, reason))
+
+
+@functools.cache
+def _job(memory: int, job: bytes) -> tuple[_Reporting, Form]:
+    parcel, form = pickle.loads(job)
+    split, settings, copies_in = shared.unpack(memory, parcel)
+    return _Reporting(split, settings, [], copies_in), form
+
+
+def fill_shared(memory: int, job: bytes, offset: int, rows: slice) -> list[tuple[str, str]]:
+    """`fill`, in a worker. It returns the names of unreadable images, with the reasons."""
+    renderer, form = _job(memory, job)
+    renderer.found = []
+    fill(renderer, form, shared.block_at(memory, shared.Place(offset, form.bytes)), rows)
+    return renderer.found

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from pipeline.loading.settings import InputSettings
 from pipeline.runtime import randomness
 from pipeline.runtime.randomness import Purpose
 from pipeline.runtime.text import printable
+from pipeline.storage import segments
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +33,24 @@ class Crop(NamedTuple):
     mirror: bool
 
 
+Copies = np.ndarray | None
 Plans = Sequence[Crop | None]  # None stands for `crops.fit`.
 
 
 class Renderer:
-    """Fills arrays [n, size, size, channels] with the images of one split. Thread-safe."""
+    """Fills arrays [n, size, size, channels] with the images of one split. Thread-safe.
 
-    def __init__(self, split: Split, settings: InputSettings, skipped: list[str]) -> None:
-        self.split, self.seed = split, settings.sampling.seed
+    `copies` says where the segments in the folder `copies_in` hold each example: see `supply`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        settings: InputSettings,
+        skipped: list[str],
+        copies_in: Path | None = None,
+    ) -> None:
+        self.split, self.seed, self.copies_in = split, settings.sampling.seed, copies_in
         self.preprocessing, self.augmentation = settings.preprocessing, settings.augmentation
         self.dtype = split.images.dtype if isinstance(split, ArraySplit) else np.dtype(np.uint8)
         self.skipped = dict.fromkeys(skipped)
@@ -54,14 +66,16 @@ class Renderer:
             log.warning("Skipping %s: %s.", printable(name), reason)
         refuse_if_many(list(self.skipped), self._listed)
 
-    def training(self, samples: np.ndarray, examples: np.ndarray, out: np.ndarray) -> None:
+    def training(
+        self, samples: np.ndarray, examples: np.ndarray, out: np.ndarray, copies: Copies = None
+    ) -> None:
         """Augmented images. An unreadable entry of `examples` is replaced, in place."""
         settings, seed = self.augmentation, self.seed
         draws = randomness.uniform(seed, Purpose.CROP, samples, crops.DRAWS)
         flips = randomness.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5 * settings.flip
         resized = settings.crop in RESIZING_CROPS
         plans = [*map(Crop, draws.tolist(), flips.tolist())] if resized else [None] * len(out)
-        for slot in self._render(examples, out, plans):
+        for slot in self._render(examples, out, plans, copies):
             one = slice(slot, slot + 1)
             self._replace(samples[one], examples[one], out[one], plans[one])
         padding = settings.crop_padding * out.shape[1] // self.preprocessing.image_size
@@ -71,9 +85,11 @@ class Renderer:
             out[flips] = out[flips, :, ::-1]
         augment.apply(out, samples, seed, settings, self.preprocessing)
 
-    def scoring(self, examples: np.ndarray, out: np.ndarray, weights: np.ndarray) -> None:
+    def scoring(
+        self, examples: np.ndarray, out: np.ndarray, weights: np.ndarray, copies: Copies = None
+    ) -> None:
         """Images as a trained model sees them. An unreadable one gets the weight 0."""
-        failed = self._render(examples, out, [None] * len(out), in_full=True)
+        failed = self._render(examples, out, [None] * len(out), copies, in_full=True)
         out[failed], weights[failed] = 0, 0
 
     def scored_images(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -96,12 +112,18 @@ class Renderer:
         refuse_if_many([self.split.name(example[0])], 0)
 
     def _render(
-        self, examples: np.ndarray, out: np.ndarray, plans: Plans, in_full: bool = False
+        self,
+        examples: np.ndarray,
+        out: np.ndarray,
+        plans: Plans,
+        copies: Copies = None,
+        in_full: bool = False,
     ) -> list[int]:
         """Returns the slots that failed."""
         split = self.split
         if isinstance(split, FileSplit):
-            return self._render_files(split, examples.tolist(), out, plans, in_full)
+            files = self._read(split, examples.tolist(), copies)
+            return self._render_files(files, examples, out, plans, in_full)
         images = split.images[split.rows[examples]]
         if images.shape == out.shape and not plans[0] and self.preprocessing.center_crop in (0, 1):
             out[:] = images
@@ -111,10 +133,15 @@ class Renderer:
         return []
 
     def _render_files(
-        self, split: FileSplit, examples: list[int], out: np.ndarray, plans: Plans, in_full: bool
+        self,
+        files: Iterable[bytes],
+        examples: np.ndarray,
+        out: np.ndarray,
+        plans: Plans,
+        in_full: bool,
     ) -> list[int]:
         failed, size, channels = [], out.shape[1], self.preprocessing.channels
-        for slot, (data, plan) in enumerate(zip(self._read(split, examples), plans, strict=True)):
+        for slot, (data, plan) in enumerate(zip(files, plans, strict=True)):
             if plan and channels in (1, 3) and (frame := jpeg.plain_frame(data)):
                 crop = jpeg.decode_crop(data, frame, self._box(frame, plan), size, channels)
                 if crop is not None:
@@ -124,21 +151,34 @@ class Renderer:
                 self._decode(data, out[slot], plan, in_full)
             except decode.Unreadable as error:
                 failed.append(slot)
-                self.skip(split.name(examples[slot]), str(error))
+                self.skip(self.split.name(examples[slot]), str(error))
         return failed
 
-    def _read(self, split: FileSplit, examples: list[int]) -> Iterable[bytes]:
+    def _read(self, split: FileSplit, examples: list[int], copies: Copies) -> Iterable[bytes]:
         """On threads only while the disk is slow: otherwise they cost more than they save."""
-        seconds = []
+        seconds, places = [], [[segments.NOWHERE, 0]] * len(examples)
+        if split.ranges and copies is not None:
+            places = copies.tolist()
 
-        def read(example: int) -> bytes:
+        def read(example: int, place: list[int]) -> bytes:
             began = time.perf_counter()
-            data = split.read(example)
+            data = (place[0] and self._copy(split, example, *place)) or split.read(example)
             seconds.append(time.perf_counter() - began)
             return data
 
-        yield from (_READERS.map if self._reads_are_slow else map)(read, examples)
+        is_slow = self._reads_are_slow or (split.ranges and not all(x for x, _ in places))
+        yield from (_READERS.map if is_slow else map)(read, examples, places)
         self._reads_are_slow = bool(seconds) and statistics.median(seconds) > _SLOW_READ
+
+    def _copy(self, split: FileSplit, example: int, segment: int, offset: int) -> bytes:
+        """Empty if it is gone or wrong. A segment that is wrong is removed, and so fetched anew."""
+        assert self.copies_in
+        path = segments.path_of(self.copies_in, segment)
+        data = segments.read(path, offset, int(split.rows["length"][example]))
+        if split.is_intact(example, data):
+            return data
+        segments.discard(path)
+        return b""
 
     def _decode(
         self, data: bytes, out: np.ndarray, plan: Crop | None, in_full: bool = False

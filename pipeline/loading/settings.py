@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from pipeline.images.settings import Augmentation, Preprocessing
 from pipeline.runtime import schema
@@ -21,6 +21,10 @@ class Sampling:
         "more for many replicas.",
         at_least=1,
         at_most=2**20,
+    )
+    shuffle: Literal["global", "blocks"] = derived(
+        "With blocks, each worker reads only its share of the data, in long pieces. By default "
+        "blocks for 1 GB or more in a bucket, else global."
     )
     repeats: int = setting(
         1, "Differently augmented copies of each image in a batch.", at_least=1, at_most=64
@@ -64,4 +68,4 @@ class InputSettings:
     @classmethod
     def for_scoring(cls, preprocessing: Preprocessing) -> Self:
         untouched = Augmentation(crop="none", min_crop_area=1.0, crop_padding=0, flip=False)
-        return cls(Sampling(batch_size=1), preprocessing, untouched)
+        return cls(Sampling(batch_size=1, shuffle="global"), preprocessing, untouched)

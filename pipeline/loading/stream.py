@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.loading.batches import INPUTS, Batch, Form
+from pipeline.loading.supply import Supply
 
 
 class Round(NamedTuple):
@@ -21,7 +22,8 @@ class Round(NamedTuple):
 class Stream:
     """`begin` starts the round of a number. `ahead` of them are kept under way.
 
-    `finish` waits for a round's tasks, and raises what they raise.
+    `finish` waits for a round's tasks, and raises what they raise. It is told whether a stop may
+    end the wait, which inside tf.data would fail a step. `supply` fetches for the rounds.
     """
 
     def __init__(
@@ -31,8 +33,10 @@ class Stream:
         slices: int,
         ahead: int,
         begin: Callable[[int], Round],
-        finish: Callable[[Round], None],
+        finish: Callable[[Round, bool], None],
+        supply: Supply | None = None,
     ) -> None:
+        self._supply, self.defers_reading_ahead = supply, False
         self.rounds, self._slices, self._ahead = rounds, slices, ahead
         self._begin, self._finish, self.round_bytes = begin, finish, form.bytes
         self._outputs = [array for array in form.arrays if array[0] not in INPUTS]
@@ -47,8 +51,13 @@ class Stream:
         rounds = min(rounds, self.rounds)
         waiting = self._reach(self._required, rounds)
         for found in waiting:
-            self._finish(found)
+            self._finish(found, True)
         self._required = max(self._required, rounds)
+
+    def read_ahead(self) -> None:
+        """Lets a bucket be read far ahead. Unless it is deferred, the first round does this."""
+        if self._supply:
+            self._supply.reads_ahead = True
 
     def rewind(self) -> None:
         """Forgets what is under way. Call it only while no iterator is reading."""
@@ -57,6 +66,8 @@ class Stream:
                 task.cancel()
             self._under_way.clear()
             self._first = self._next = self._required = 0
+            if self._supply:
+                self._supply.rewind()
 
     def dataset(self) -> tf.data.Dataset:
         """The slices, one for each replica in turn."""
@@ -75,7 +86,8 @@ class Stream:
     def _reach(self, start: int, stop: int) -> list[Round]:
         """Those of these rounds that are not yet handed out. It begins them, and those ahead."""
         with self._lock:
-            while self._next < min(stop + self._ahead, self.rounds):
+            ahead = self._ahead * (not self._supply or self._supply.reads_ahead)
+            while self._next < min(stop + ahead, self.rounds):
                 self._under_way[self._next] = self._begin(self._next)
                 self._next += 1
             return [self._under_way[number] for number in range(max(start, self._first), stop)]
@@ -87,12 +99,16 @@ class Stream:
         if at < self._first:  # Another iterator begins.
             self.rewind()
         (found,) = self._reach(at, at + 1)
-        self._finish(found)
+        self._finish(found, False)
         batch, rows = found.batch, slice(place * self._size, (place + 1) * self._size)
         if place == self._slices - 1:
             with self._lock:
                 del self._under_way[at]
                 self._first = at + 1
+            if not self.defers_reading_ahead:
+                self.read_ahead()
+            if self._supply:
+                self._supply.finish(at)
         return [np.True_, *(batch[name][rows] for name, _, _ in self._outputs)]
 
 

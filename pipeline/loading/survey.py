@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.errors import InputError
 from pipeline.images import crops
 from pipeline.images.settings import RESIZING_CROPS
-from pipeline.index.dataset import Dataset, Split
+from pipeline.index.dataset import Dataset, FileSplit, Split
 from pipeline.runtime.schema import Values
 from pipeline.sources import pixels
 
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 LARGEST_DEFAULT_SIZE = 224
 MIN_CROP_AREA = 0.08
+BYTES_FOR_BLOCKS = 10**9
 CENTER_CROP = 0.875
 # Long side over short side. Beyond WIDE a middle square leaves out nearly half of an image, so
 # all of it is stretched to the square. From STRIP on (text lines, spectrograms, scans), what
@@ -42,6 +43,7 @@ def defaults_for(
         "crop": (photo_crop if is_photo else "pad") if may_vary else "none",
         "flip": may_vary and (is_photo or native > 1),
         "batch_size": batch_size(len(dataset.train)),
+        "shuffle": _shuffle(dataset.train),
     } | given
     channels, crop = values["channels"], values["crop"]
     crops.check_channels(channels, native)
@@ -67,6 +69,11 @@ def defaults_for(
         "mean": tuple(float(f"{value:.6g}") for value in levels.mean(0)),
         "std": tuple(float(f"{value:.6g}") or 1.0 for value in levels.std(0)),
     } | values
+
+
+def _shuffle(split: Split) -> str:
+    is_streamed = isinstance(split, FileSplit) and split.ranges
+    return "blocks" if is_streamed and split.rows["length"].sum() >= BYTES_FOR_BLOCKS else "global"
 
 
 def is_wide(split: Split) -> bool:

@@ -1,7 +1,7 @@
-"""A process that fills batches in shared memory. `Workers` starts it, without TensorFlow."""
+"""A process that makes the calls that `Workers` sends it. It never loads TensorFlow."""
 
 import contextlib
-import functools
+import importlib
 import os
 import pickle
 import signal
@@ -11,44 +11,22 @@ import traceback
 from multiprocessing.connection import Connection
 
 from pipeline.errors import Failure
-from pipeline.loading import batches, shared
-from pipeline.loading.render import Renderer
 from pipeline.runtime import command, streams
 
 
-class _Reporting(Renderer):
-    """Only the trainer sees all unreadable images, so it does the counting."""
-
-    found: list[tuple[str, str]]
-
-    def skip(self, name: str, reason: str) -> None:
-        self.found.append((name, reason))
-
-
-@functools.cache
-def _job(memory: int, description: bytes) -> tuple[_Reporting, batches.Form]:
-    parcel, form = pickle.loads(description)
-    split, settings = shared.unpack(memory, parcel)
-    return _Reporting(split, settings, []), form
-
-
-def serve(connection: Connection, memory: int) -> None:
-    """It answers each task with its unreadable images and its error, or else with nothing."""
+def serve(connection: Connection) -> None:
+    """It answers each call with its result and its error, or with nothing if both are None."""
     while True:
-        description, offset, start, stop = connection.recv()
-        renderer, form = _job(memory, description)
-        renderer.found = []
+        function, *arguments = connection.recv()
+        result = None
         error: Exception | None = None
         try:
-            block = shared.block_at(memory, shared.Place(offset, form.bytes))
-            batches.fill(renderer, form, block, slice(start, stop))
+            result = function(*arguments)
         except Failure as failure:
             error = failure
         except Exception:
             error = RuntimeError(f"A loader worker failed:\n{traceback.format_exc()}")
-        connection.send_bytes(
-            pickle.dumps((renderer.found, error)) if error or renderer.found else b""
-        )
+        connection.send_bytes(pickle.dumps((result, error)) if result or error else b"")
 
 
 def _leave_with_the_trainer() -> None:
@@ -58,13 +36,13 @@ def _leave_with_the_trainer() -> None:
 
 
 if __name__ == "__main__":
-    for (
-        number
-    ) in command.STOP_SIGNALS:  # Schedulers signal every process, and the trainer must save.
+    # Schedulers signal every process, and the trainer must save.
+    for number in command.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_leave_with_the_trainer, daemon=True).start()
     streams.survive_closed_stderr()
     command.show_messages()
+    importlib.import_module(sys.argv[2])
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+        serve(Connection(int(sys.argv[1])))
     os._exit(0)

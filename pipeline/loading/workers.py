@@ -13,15 +13,15 @@ import resource
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
-
-import numpy as np
+from typing import Self, TypeVar
 
 from pipeline.errors import Stopped
 from pipeline.loading import shared
-from pipeline.loading.render import Renderer
 from pipeline.runtime import machine
+
+R = TypeVar("R")
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,19 @@ def usual_count() -> int:
 
 
 class _Process:
-    def __init__(self, memory: int) -> None:
+    def __init__(self, module: str, memory: int) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         descriptors = theirs.fileno(), memory
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pipeline.loading.worker", *map(str, descriptors)],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "pipeline.loading.worker",
+                    str(descriptors[0]),
+                    module,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=descriptors,
@@ -58,9 +65,11 @@ class Workers:
     """A pool that several loaders may share. It starts when it is first needed, and is a context.
 
     `count` is `--loader_workers`, or negative for as many as suit the machine and the work.
+    Each loads `module` as it starts.
     """
 
-    def __init__(self, count: int = -1) -> None:
+    def __init__(self, count: int = -1, module: str = "pipeline.loading.batches") -> None:
+        self._module = module
         self.is_chosen, self.count = count >= 0, count if count >= 0 else usual_count()
         self.processes: list[_Process] = []
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -91,30 +100,24 @@ class Workers:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
                 self.memory = shared.Memory()
             for number in range(len(self.processes), self.count):
-                self.processes.append(_Process(self.memory.descriptor))
+                self.processes.append(_Process(self._module, self.memory.descriptor))
                 self._idle.put(number)
 
-    def submit(
-        self, renderer: Renderer, job: bytes, place: shared.Place, block: np.ndarray, rows: slice
-    ) -> Future[None]:
-        """Has some rows of a block filled. `renderer` hears of unreadable images."""
-        return self._threads.submit(
-            self._fill, renderer, (job, place.offset, rows.start, rows.stop), block
-        )
+    def submit(self, work: Callable[..., R], *arguments: object) -> Future[R]:
+        """Runs `work` on one of as many threads as there are workers. It may `call` one."""
+        return self._threads.submit(work, *arguments)
 
-    def _fill(self, renderer: Renderer, task: tuple, _block: np.ndarray) -> None:
-        """It holds the block, which must not be handed out again while a worker writes to it."""
+    def call(self, function: Callable[..., R], *arguments: object) -> R | None:
+        """What a function returns in a worker, or None for anything false."""
         number = self._idle.get()
         try:
-            answer = self._ask(number, task)
+            answer = self._ask(number, (function, *arguments))
         finally:
             self._idle.put(number)
-        if answer:
-            skipped, error = pickle.loads(answer)
-            for name, reason in skipped:
-                renderer.skip(name, reason)
-            if error:
-                raise error
+        result, error = pickle.loads(answer) if answer else (None, None)
+        if error:
+            raise error
+        return result
 
     def _ask(self, number: int, task: tuple) -> bytes:
         for _ in range(ATTEMPTS):
@@ -128,7 +131,7 @@ class Workers:
                         raise Stopped("The loader was closed.") from None
                     status = own.end()
                     log.warning("A loader worker ended with status %d, and is replaced.", status)
-                    self.processes[number] = _Process(self.memory.descriptor)
+                    self.processes[number] = _Process(self._module, self.memory.descriptor)
         raise Stopped(
             f"A loader worker has ended {ATTEMPTS} times over the same images, with status "
             f"{status}. If the machine is short of memory, lower --loader_workers."

@@ -19,6 +19,7 @@ class Purpose(enum.IntEnum):
     ERASING = 7
     MIXING = 8
     BRANCHES = 9
+    BLOCKS = 10
 
 
 def hashes(seed: int, purpose: Purpose, numbers: np.ndarray, count: int = 1) -> np.ndarray:

@@ -97,7 +97,7 @@ def read_numpy(tree: Tree, settings: DataSettings) -> Dataset | None:
     arrays: dict[str, np.ndarray] = {}
     for name in archives or files:
         try:
-            with open(tree.path(name), "rb") as raw:
+            with tree.volume.open(tree.path(name)) as raw:
                 if name in archives:
                     with np.lib.npyio.NpzFile(raw) as file:
                         split = f"_{words.split_word(Path(name).name)}" * (len(archives) > 1)
@@ -130,15 +130,14 @@ def read_idx(tree: Tree, settings: DataSettings) -> Dataset | None:
             labels = next((other for other in unique if other.startswith(start)), None)
             if not labels:
                 raise InputError(f"{name} needs a file {start}-idx1-ubyte in the folder of --data.")
-            arrays[f"x_{split}"] = _load_idx(tree.path(folder + name))
-            arrays[f"y_{split}"] = _load_idx(tree.path(folder + labels))
+            arrays[f"x_{split}"] = _load_idx(tree, folder + name)
+            arrays[f"y_{split}"] = _load_idx(tree, folder + labels)
     return from_arrays(arrays, settings.task).described(layout="IDX files, as MNIST has them.")
 
 
-def _load_idx(path: str) -> np.ndarray:
+def _load_idx(tree: Tree, name: str) -> np.ndarray:
+    path, data = tree.path(name), tree.read(name)
     try:
-        with open(path, "rb") as file:
-            data = file.read()
         # By content: browsers unpack a download and keep its name.
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         shape = np.frombuffer(data, ">u4", count=data[3], offset=4)

@@ -1,5 +1,6 @@
 """Opens `--data`: reads it, makes sure that it can be trained on, and holds some of it out."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping
@@ -15,10 +16,12 @@ from pipeline.index.dataset import Dataset, refuse_if_many
 from pipeline.index.holdout import History
 from pipeline.runtime.text import printable
 from pipeline.sources import additions, arrays, detection, summary, tfds
+from pipeline.sources.crew import ALONE, Crew
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Unlabelled
-from pipeline.storage import staging, store
+from pipeline.storage import bucket, staging, store
 from pipeline.storage.retry import Retry
+from pipeline.storage.volume import Disk, NeedsCopy
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +52,7 @@ def require(settings: DataSettings) -> str:
 
 def read(settings: DataSettings, wants_test: bool = False) -> Dataset:
     """The data as it lies, without a hold-out and without judging it. See `Tree` for the flag."""
-    return _with_additions(_read_data(settings, wants_test), settings, wants_test)
+    return _with_additions(_read_data(settings, wants_test, ALONE), settings, wants_test, ALONE)
 
 
 def announce(dataset: Dataset) -> None:
@@ -61,12 +64,16 @@ def open_dataset(settings: DataSettings, given: Mapping[str, ArrayLike] | None =
     return with_validation(open_whole(settings, given), settings.holdout)
 
 
-def open_whole(settings: DataSettings, given: Mapping[str, ArrayLike] | None = None) -> Dataset:
+def open_whole(
+    settings: DataSettings, given: Mapping[str, ArrayLike] | None = None, crew: Crew = ALONE
+) -> Dataset:
     """The same, checked, but before any hold-out."""
     found = (
-        _read_data(settings, False) if given is None else arrays.from_arrays(given, settings.task)
+        _read_data(settings, False, crew)
+        if given is None
+        else arrays.from_arrays(given, settings.task)
     )
-    announce(dataset := _with_additions(found, settings, False))
+    announce(dataset := _with_additions(found, settings, False, crew))
     check(dataset, settings)
     if skipped := dataset.skipped["train"] + dataset.skipped["validation"]:
         log.warning("Skipping %d unreadable images, such as %s.", len(skipped), skipped[0])
@@ -145,7 +152,7 @@ def held_out(dataset: Dataset, share: float, history: History) -> np.ndarray:
     return held
 
 
-def _read_data(settings: DataSettings, wants_test: bool) -> Dataset:
+def _read_data(settings: DataSettings, wants_test: bool, crew: Crew) -> Dataset:
     path = require(settings)
     if path == SAMPLE:
         log.info(
@@ -156,33 +163,46 @@ def _read_data(settings: DataSettings, wants_test: bool) -> Dataset:
             return arrays.from_arrays(file, settings.task, wants_test)
     if path.startswith(tfds.SCHEME):
         path = tfds.fetch(path)
+    if store.is_remote(path) and (volume := bucket.Bucket(*bucket.find(path), settings)).has_ranges:
+        with contextlib.suppress(NeedsCopy):
+            own = _as_seen_from(path, settings, volume)
+            return detection.read_bucket(path, volume, own, wants_test, crew)
     local = str(staging.on_disk(path, settings))
+    return Retry()(detection.read_path, local, _as_seen_from(local, settings, Disk()), wants_test)
 
-    def on_disk(place: str) -> str:
-        """What lies inside data that is in a bucket has come to the disk with it."""
-        return local + place[len(path) :] if place.startswith(f"{path}/") else place
 
-    labels = settings.labels and on_disk(locate_labels(settings.labels, path))
-    labels = labels and str(staging.on_disk(labels, settings, with_folder=False))
-    if labels and not os.path.isfile(labels):
+def _as_seen_from(place: str, settings: DataSettings, volume: Disk) -> DataSettings:
+    """With paths that the volume takes. `place` is where the data lies, or else its copy."""
+    data = locate(settings.data)
+
+    def moved(path: str) -> str:
+        return place + path[len(data) :] if path.startswith(f"{data}/") else path
+
+    labels = settings.labels and moved(locate_labels(settings.labels, data))
+    if labels and not labels.startswith(f"{place}/"):
+        labels = str(staging.on_disk(labels, settings, with_folder=False))
+    if labels and not volume.is_file(labels):
         raise InputError(f"The labels {labels} do not exist, or are not a file.")
-    validation = settings.validation_data and on_disk(locate(settings.validation_data))
-    settings = replace(settings, labels=labels, validation_data=validation)
-    return Retry()(detection.read_path, local, settings, wants_test)
+    validation = settings.validation_data and moved(locate(settings.validation_data))
+    return replace(settings, labels=labels, validation_data=validation)
 
 
-def _with_additions(dataset: Dataset, settings: DataSettings, wants_test: bool) -> Dataset:
+def _with_additions(
+    dataset: Dataset, settings: DataSettings, wants_test: bool, crew: Crew
+) -> Dataset:
     if settings.validation_data and not wants_test:
         own = replace(
             settings, data=settings.validation_data, validation_data="", task=dataset.task
         )
         try:
-            other = _read_data(replace(own, labels=""), False)
+            other = _read_data(replace(own, labels=""), False, crew)
         except Unlabelled:
             if not settings.labels:
                 raise
             other = _read_data(
-                replace(own, labels=locate_labels(settings.labels, locate(settings.data))), False
+                replace(own, labels=locate_labels(settings.labels, locate(settings.data))),
+                False,
+                crew,
             )
         dataset = additions.with_validation_of(dataset, other, locate(settings.validation_data))
     return additions.with_groups(dataset, settings.group_by)

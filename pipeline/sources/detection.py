@@ -16,13 +16,16 @@ from pipeline.sources import (
     loose,
     parquet,
     pixel_rows,
+    scans,
     tars,
     tfds,
     tfrecords,
 )
+from pipeline.sources.crew import Crew
 from pipeline.sources.evidence.inventory import suffix_of
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree, Unlabelled
+from pipeline.storage.bucket import Bucket
 
 # A source returns None for a layout that is not its own, and may return a folder that it has
 # converted the data into. The first to answer wins, so unpacked data beats the archive beside it.
@@ -51,6 +54,14 @@ def read_path(path: str, settings: DataSettings, wants_test: bool) -> Dataset:
         if is_back or not os.path.exists(path):
             raise
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def read_bucket(
+    url: str, bucket: Bucket, settings: DataSettings, wants_test: bool, crew: Crew
+) -> Dataset:
+    """Raises NeedsCopy for data that cannot be read by range."""
+    tree = Tree(url, wants_test, bucket, crew)
+    return scans.indexed(tree, bucket, settings, lambda: _detect(tree, settings))
 
 
 def _detect(tree: Tree, settings: DataSettings) -> Dataset:

@@ -2,7 +2,9 @@
 
 import array
 import copy
+import io
 import itertools
+import json
 import os
 import struct
 import zlib
@@ -12,54 +14,22 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from pipeline.errors import InputError, ReadFailure
+from pipeline.errors import ReadFailure
 from pipeline.images import decode
-from pipeline.index.dataset import ROW, FileSplit, Names, content_hash, group_hash
-from pipeline.runtime.threads import in_threads_if_slow
+from pipeline.index.dataset import HEAD, ROW, TAIL, FileSplit, Names, content_hash, group_hash
 from pipeline.sources.tree import Tree
+from pipeline.storage import checksums
 from pipeline.storage.retry import Retry
+from pipeline.storage.windows import Window
 
 T = TypeVar("T")
 # A class's name, the names of several labels, or numbers.
 Label = str | tuple[str, ...] | tuple[float, ...]
 
-_PACK_ROW = struct.Struct("<iiqIIQ").pack
+_PACK_ROW = struct.Struct("<iiqIIQI").pack
+_ARRAYS = {"text": "", "bounds": "q", "rows": "", "label_ids": "i", "groups": "Q"}
 _VARIED = 160  # Of 512 compressed bytes, about 220 differ. Those of a plain border repeat.
 OPEN_SECONDS = 10.0  # How long an index waits for files that it could do without.
-
-
-class Window:
-    """Small reads from a file, served from the two blocks that were read last.
-
-    A block begins a little before what was asked for, so that one read gets the end of an image
-    together with the header and the start of the next.
-    """
-
-    BLOCK, BEHIND = 8192, 1536
-
-    def __init__(self, path: str) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        self.size = os.fstat(self._descriptor).st_size
-        self._blocks = [(0, b""), (0, b"")]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._descriptor)
-
-    def read(self, offset: int, length: int) -> bytes:
-        for start, block in self._blocks:
-            if start <= offset and offset + length <= start + len(block):
-                return block[offset - start : offset - start + length]
-        start = max(offset - self.BEHIND, 0)
-        block = os.pread(self._descriptor, max(offset - start + length, self.BLOCK), start)
-        self._blocks = [(start, block), self._blocks[0]]
-        return block[offset - start : offset - start + length]
-
-    def damaged(self, offset: int) -> InputError:
-        """For a shard or an archive: what came after the damage cannot even be named."""
-        return InputError(f"{self.path} is damaged or cut short at byte {offset:,}. Copy it again.")
 
 
 class Listing:
@@ -72,6 +42,7 @@ class Listing:
         self.labels: dict[Any, int] = {}
         self.skipped: dict[str, Any] = {}  # The label of each unreadable image, by its name.
         self.fault = ""  # What is wrong with the first of those.
+        self.notes: dict[str, str] = {}  # What else the source has seen. The first note counts.
         self._file, self._file_id = "", 0
 
     def __len__(self) -> int:
@@ -93,8 +64,8 @@ class Listing:
         """
         offset, length = span or (0, window.size)
         name = f"{file}/{member}" if member else file
-        head = window.read(offset, min(length, 16))
-        tail = window.read(offset + max(length - 512, 0), min(length, 512))
+        head = window.read(offset, min(length, HEAD))
+        tail = window.read(offset + max(length - TAIL, 0), min(length, TAIL))
         try:
             if length > decode.MAX_BYTES:
                 raise decode.Unreadable("it is larger than 2 GiB")
@@ -110,7 +81,8 @@ class Listing:
         if file != self._file:
             self._file, self._file_id = file, self._store(file)
         member_id = self._store(member) if member else self._file_id
-        sums = zlib.crc32(head + tail), content_hash(content)
+        total = checksums.of_bytes(window.read(offset, length)) if window.wants_sums else 0
+        sums = zlib.crc32(head + tail), content_hash(content), total
         self.rows += _PACK_ROW(self._file_id, member_id, offset, length, *sums)
         self.label_ids.append(self.labels.setdefault(label, len(self.labels)))
         self.groups.append(group_hash(group))
@@ -131,7 +103,32 @@ class Listing:
         self.groups += other.groups
         self.skipped |= other.skipped
         self.fault = self.fault or other.fault
+        self.notes = other.notes | self.notes
         self._file = ""
+
+    def packed(self) -> bytes:
+        """For another worker. It is no pickle, since their connection has no authentication."""
+        told = [list(self.labels), list(self.skipped.items()), self.fault, self.notes]
+        arrays = {name: np.frombuffer(getattr(self, name), np.uint8) for name in _ARRAYS}
+        np.savez(
+            file := io.BytesIO(), allow_pickle=False, told=np.bytes_(json.dumps(told)), **arrays
+        )
+        return file.getvalue()
+
+    @classmethod
+    def unpacked(cls, content: bytes) -> Self:
+        def as_label(value: Any) -> Hashable:
+            return tuple(map(as_label, value)) if isinstance(value, list) else value
+
+        found = cls()
+        with np.lib.npyio.NpzFile(io.BytesIO(content)) as file:
+            labels, skipped, found.fault, found.notes = json.loads(file["told"].item())
+            for name, code in _ARRAYS.items():
+                data = file[name].tobytes()
+                setattr(found, name, array.array(code, data) if code else bytearray(data))
+        found.labels = {as_label(label): number for number, label in enumerate(labels)}
+        found.skipped = {name: as_label(label) for name, label in skipped}
+        return found
 
     def rename(self, new: Mapping[Any, Hashable]) -> "Listing":
         """The same images, under new labels."""
@@ -173,13 +170,25 @@ class Listing:
         return len(self.bounds) - 2
 
 
-def gather(scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
-    """Scans the parts, many at once if the disk is slow, and joins them in order."""
-    whole = Listing()
+def gather(tree: Tree, scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
+    """Scans the parts, many at once if that pays, and joins them in order.
+
+    Each worker of the tree's crew scans a share, and all get the whole.
+    """
+    own, crew, tree.was_scanned = Listing(), tree.crew, True
+    if crew.size > 1:
+        every = list(parts)
+        first, stop = (n * len(every) // crew.size for n in (crew.index, crew.index + 1))
+        parts = every[first:stop]
     with tqdm(desc="Indexing", unit=" images", delay=2, disable=None, leave=False) as bar:
-        for listing in in_threads_if_slow(scan, parts):
-            whole.extend(listing)
+        for listing in tree.volume.map(scan, parts):
+            own.extend(listing)
             bar.update(len(listing))
+    if crew.size == 1:
+        return own
+    whole = Listing()
+    for content in crew.exchange(own.packed()):
+        whole.extend(Listing.unpacked(content))
     return whole
 
 
@@ -193,7 +202,7 @@ def list_files(tree: Tree, labelled: Iterable[tuple[str, Label, str]]) -> Listin
     def add(listing: Listing, file: str, label: Label, group: str) -> None:
         path = tree.path(file)
         try:
-            with Window(path) as window:
+            with tree.volume.scan(path) as window:
                 listing.add(window, file, label, group=group)
         except FileNotFoundError:
             # A link may well name a file that its folder lacks: that is no fault of the disk.
@@ -219,4 +228,5 @@ def list_files(tree: Tree, labelled: Iterable[tuple[str, Label, str]]) -> Listin
         return listing
 
     remaining = iter(labelled)
-    return gather(scan, iter(lambda: list(itertools.islice(remaining, 256)), []))
+    count = tree.volume.FILES_A_TASK
+    return gather(tree, scan, iter(lambda: list(itertools.islice(remaining, count)), []))

@@ -14,6 +14,7 @@ from pipeline.sources.evidence.targets import Rows
 from pipeline.sources.listing import Label, Listing, list_files
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree, Unlabelled
+from pipeline.storage.bucket import is_url
 
 
 def read(tree: Tree, settings: DataSettings) -> Dataset | None:
@@ -45,7 +46,9 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
 
 def decide(inventory: Inventory, settings: DataSettings, only: str = "") -> Result | None:
     """With the table of `--labels`, wherever it lies."""
-    named = os.path.relpath(settings.labels, inventory.tree.root) if settings.labels else only
+    named, root = settings.labels or only, inventory.tree.root
+    if settings.labels and is_url(named) == is_url(root):
+        named = os.path.relpath(named, root)
     if settings.labels and suffix_of(named) not in TABLE_SUFFIXES:
         raise InputError(
             f"--labels takes a file that ends in one of {', '.join(sorted(TABLE_SUFFIXES))}."

@@ -18,6 +18,7 @@ from pipeline.sources.settings import DataSettings
 from pipeline.sources.spreadsheet import as_text
 from pipeline.sources.tree import Tree, Unlabelled
 from pipeline.storage import files, retry
+from pipeline.storage.segments import Segments
 
 if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
@@ -46,6 +47,7 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     for found in splits.values():
         if len({os.path.dirname(name) for name in found}) > 1:
             raise InputError(f"{tree.root} has several sets of Parquet files. Pass one's folder.")
+    tree.volume.require_disk()
     columns = _columns(_open(tree.path(sources[0])), tree.path(sources[0]), settings)
     classes = columns.classes
     shards = {name: name.replace("/", "-") + ".tfrecord" for name in sources}
@@ -55,6 +57,8 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
             if not (folder / shards[name]).exists():
                 _copy(tree.path(name), folder / shards[name], classes, settings)
 
+        missing = (name for name in sources if not (folder / shards[name]).exists())
+        Segments(settings).require(sum(_unpacked_size(tree.path(name)) for name in missing))
         copies = in_threads(copy, sources, min(machine.cores(), 8))
         list(tqdm(copies, "Converting", len(sources), unit=" files", disable=None))
 
@@ -75,6 +79,12 @@ def _open(path: str) -> "ParquetFile":
     except (ValueError, OSError) as error:
         retry.raise_if_disk_fault(error)
         raise InputError(f"{path} is damaged, or is not Parquet: {error}") from None
+
+
+def _unpacked_size(path: str) -> int:
+    metadata = _open(path).metadata
+    groups = (metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+    return sum(groups) + 128 * metadata.num_rows  # A record has its names and checksums too.
 
 
 def _columns(table: "ParquetFile", path: str, settings: DataSettings) -> Columns:

@@ -23,7 +23,7 @@ Parts = tuple[np.ndarray, dict[str, np.ndarray]]  # [images, pixels], and the ot
 
 
 def read(tree: Tree, settings: DataSettings) -> Dataset | None:
-    files = [name for name in tree.find(r"\.[ct]sv$", depth=1) if _is_wide(tree.path(name))]
+    files = [name for name in tree.find(r"\.[ct]sv$", depth=1) if _is_wide(tree.head(name, 2**20))]
     found: dict[str, list[tuple[np.ndarray, np.ndarray]]] = collections.defaultdict(list)
     column = ""
     for split, names in tree.by_split(files).items():
@@ -31,7 +31,7 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
             raise InputError(
                 f"{tree.root} has several tables of pixels: {some(names)}. Pass one as --data."
             )
-        if not (names and (parts := _parts(path := tree.path(names[0])))):
+        if not (names and (parts := _parts(tree.read(names[0]), path := tree.path(names[0])))):
             continue
         pixels, others = parts
         splits = columns.take_splits(others, lambda row, path=path: f"{path}, row {row + 1}")  # type: ignore[misc]
@@ -81,9 +81,8 @@ def _dataset(
     return arrays.with_names(dataset, classes)
 
 
-def _is_wide(path: str) -> bool:
-    with open(path, "rb") as file:
-        lines = file.read(2**20).replace(b"\0", b"").splitlines()
+def _is_wide(head: bytes) -> bool:
+    lines = head.replace(b"\0", b"").splitlines()
     return len(lines) > 1 and len(re.findall(rb"\d+(?:\.\d+)?[\s,;]", lines[1])) >= FEWEST - 1
 
 
@@ -93,8 +92,8 @@ def _shape(count: int) -> tuple[int, int] | None:
     return next((x for x in shapes if count >= FEWEST and x[0] ** 2 * x[1] == count), None)
 
 
-def _parts(path: str) -> Parts | None:
-    text = spreadsheet.read_text(path)[0]
+def _parts(content: bytes, path: str) -> Parts | None:
+    text = spreadsheet.decoded(content)[0]
     rows = spreadsheet.rows_of_text(text, path)
     head = [row for _, row in itertools.islice(rows, 200)]
     head = head[

@@ -10,6 +10,7 @@ from pipeline.errors import InputError
 from pipeline.images import decode, levels
 from pipeline.index.dataset import ArraySplit, Dataset, FileSplit, Split
 from pipeline.runtime import randomness
+from pipeline.runtime.threads import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +23,9 @@ def some_images(split: Split, pixel_range: Sequence[float] = ()) -> list[np.ndar
     if isinstance(split, ArraySplit):
         return list(split.images[split.rows[_draw(len(split), ARRAYS)]])
     images = []
-    for example in _draw(len(split), FILES).tolist():
+    for data in _read(split, _draw(len(split), FILES)):
         with suppress(decode.Unreadable):
-            images.append(_shrunk(decode.decode(split.read(example), SIDE, pixel_range)))
+            images.append(_shrunk(decode.decode(data, SIDE, pixel_range)))
     if not images:
         raise InputError(f"No training image can be decoded, such as {split.name(0)}.")
     return images
@@ -73,7 +74,13 @@ def some_files(split: Split) -> Iterable[bytes]:
     endings = np.where(before >= ord("a"), before.astype(int) << 8 | last, 0)
     found, counts = np.unique(endings, return_counts=True)
     kinds = (np.flatnonzero(endings == x) for x in found[np.argsort(-counts)[:8]])
-    return (split.read(x) for kind in kinds for x in kind[_draw(len(kind), FILES)].tolist())
+    return (data for kind in kinds for data in _read(split, kind[_draw(len(kind), FILES)]))
+
+
+def _read(split: FileSplit, examples: np.ndarray) -> Iterable[bytes]:
+    if split.ranges:  # One after another, they would take seconds.
+        return in_threads(split.read, examples.tolist(), FILES // 2)
+    return map(split.read, examples.tolist())
 
 
 def _draw(size: int, count: int) -> np.ndarray:

@@ -4,6 +4,8 @@ import io
 import logging
 import math
 import os
+import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,20 +26,21 @@ from pipeline.runtime.threads import in_threads
 from pipeline.sources import datasets, pixels, records, tfds
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
-from pipeline.storage import files, store
+from pipeline.storage import store
 from pipeline.storage.output import Output
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2
 NAME = "images"
+_NOTE_SECONDS = 2.0  # A bucket takes only one write a second to the note of what is done.
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareSettings(Levels, DataSettings):
     """The data, and how it is prepared."""
 
-    output: str = optional("", "The folder or gs:// path to write to.", resumable=True)
+    output: str = optional("", "The folder to write to, which may be in a bucket.", resumable=True)
     short_side: int = setting(256, "Larger images shrink to this short side.", at_least=1)
     quality: int = setting(90, "JPEG quality.", at_least=1, at_most=100)
     shard_size: int = setting(4096, "Images in a shard.", at_least=1)
@@ -78,7 +81,7 @@ def prepare(settings: PrepareSettings) -> None:
             refuse_if_many(skipped[name], len(split) + len(dataset.skipped[name]))
         _write_metadata(output, replace(dataset, skipped=skipped), state["shards"])
         output.write_json(tfds.RECORD, state["plan"])
-        output.remove(tfds.UNFINISHED)
+        output.store.delete(tfds.UNFINISHED)
     log.info("Prepared. Train with --data=%s.", settings.output)
 
 
@@ -88,7 +91,7 @@ def _take_up(
     """The data with its hold-out, and what has been written so far, or None if all has."""
     state = output.read_json(tfds.UNFINISHED)
     earlier = state["plan"] if state else output.read_json(tfds.RECORD)
-    if earlier is None and not output.is_empty():
+    if earlier is None and output.names():
         raise InputError(f"{output.url} is not empty. Choose a new --output.")
     version = min(earlier["format"], FORMAT) if earlier else FORMAT
     dataset = datasets.with_validation(whole, settings.holdout, by_name=version == 1)
@@ -122,26 +125,28 @@ def _write_split(
     if not len(split):
         return []
     count, skipped = math.ceil(len(split) / settings.shard_size), []
+    present, noted = output.names(), time.monotonic()
     with tqdm(
         desc=name, total=len(split), unit=" images", mininterval=0.1 if os.isatty(2) else 30
     ) as bar:
         for number, examples in enumerate(np.array_split(_shuffled(split), count)):
             shard = f"{NAME}-{name}.tfrecord-{number:05}-of-{count:05}"
-            if shard in state["shards"] and (output.folder / shard).exists():
+            if shard in state["shards"] and shard in present:
                 bar.update(len(examples))
             else:
                 unreadable = []
-                with files.atomic(output.folder / shard) as file:
+                with output.writing(shard) as file:
                     for found in in_threads(record, examples.tolist(), 2 * machine.cores() + 4):
                         if isinstance(found, str):
                             unreadable.append(found)
                         else:
                             records.write(file, found)
                         bar.update()
-                output.publish(shard)
                 written = len(examples) - len(unreadable)
                 state["shards"][shard] = {"split": name, "examples": written, "skipped": unreadable}
-                output.write_json(tfds.UNFINISHED, state)
+                if not output.is_remote or time.monotonic() - noted > _NOTE_SECONDS:
+                    output.write_json(tfds.UNFINISHED, state)
+                    noted = time.monotonic()
             skipped += state["shards"][shard]["skipped"]
     return skipped
 
@@ -186,7 +191,7 @@ def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
 
 
 def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> None:
-    library, folder = tfds.library(), output.folder
+    library, volume = tfds.library(), output.volume()
     kinds = library.features
     label = kinds.Tensor(shape=(source.outputs,), dtype=np.float32)
     if source.classes:
@@ -195,7 +200,7 @@ def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> 
     features = kinds.FeaturesDict(
         {"image": kinds.Image(), "label": label, "file_name": kinds.Text()}
     )
-    sizes = {name: (folder / name).stat().st_size for name in sorted(shards)}
+    sizes = {name: volume.size(f"{output.url}/{name}") for name in sorted(shards)}
     splits = [
         library.core.SplitInfo(
             split, [shards[name]["examples"] for name in own], sum(sizes[name] for name in own)
@@ -203,14 +208,21 @@ def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> 
         for split in source.splits
         if (own := [name for name in sizes if shards[name]["split"] == split])
     ]
-    library.folder_dataset.write_metadata(
-        data_dir=folder,
-        features=features,
-        split_infos=splits,
-        supervised_keys=("image", "label"),
-        check_data=False,
-    )
-    written = tfds.read_prepared(Tree(str(folder)), "", source)
+    with tempfile.TemporaryDirectory() as scratch:
+        # TFDS takes the version from the folder's name, and the rest from those of the shards.
+        (folder := Path(scratch, output.url.rpartition("/")[2])).mkdir()
+        for name in sizes:
+            (folder / name).touch()
+        library.folder_dataset.write_metadata(
+            data_dir=folder,
+            features=features,
+            split_infos=splits,
+            supervised_keys=("image", "label"),
+            check_data=False,
+        )
+        for name in set(os.listdir(folder)) - sizes.keys():
+            output.store.upload(folder / name, name)
+    written = tfds.read_prepared(Tree(output.url, volume=output.volume()), "", source)
     train, validation = (
         _with_hashes_of(split, written.splits[name], source.skipped[name])
         for name, split in source.splits.items()
@@ -220,7 +232,5 @@ def _write_metadata(output: Output, source: Dataset, shards: dict[str, Any]) -> 
         whole = replace(
             whole, groups=source.groups[_written(source.train, source.skipped["train"], len(train))]
         )
-    with files.atomic(folder / tfds.INDEX) as file:
+    with output.writing(tfds.INDEX) as file:
         store_index(file, whole.described(grouped_by=source.reading.grouped_by), sizes)
-    for name in {path.name for path in folder.glob("[!.]*")} - {*sizes, tfds.UNFINISHED}:
-        output.publish(name)

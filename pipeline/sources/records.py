@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import google_crc32c
 
-from pipeline.sources.listing import Window
+from pipeline.storage.windows import Window
 
 Span = tuple[int, int]  # offset, length
 Value = bytes | int | float | list

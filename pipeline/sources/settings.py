@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pipeline.errors import InputError
 from pipeline.runtime.schema import optional, setting
@@ -15,7 +15,7 @@ class DataSettings(CacheSettings):
 
     data: str = optional(
         "",
-        "A folder or a file, gs://BUCKET/PATH, tfds:NAME or 'sample'. See docs/data.md.",
+        "A folder or a file, also in gs:// or s3://, tfds:NAME or 'sample'. See docs/data.md.",
         resumable=True,
     )
     validation_data: str = optional(
@@ -48,6 +48,7 @@ class DataSettings(CacheSettings):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.labels and self.label_pattern:
             raise InputError("Pass either --labels or --label_pattern.")
         try:
@@ -58,7 +59,7 @@ class DataSettings(CacheSettings):
             raise InputError("label_pattern needs brackets around the label, as in '([a-z]+)_'.")
 
     @property
-    def hints(self) -> tuple[object, ...]:
+    def hints(self) -> tuple[Any, ...]:
         """All that decides how the data is read."""
         given = self.labels, self.label_pattern, self.task, self.target_columns, self.group_by
         return (*given, self.validation_data)

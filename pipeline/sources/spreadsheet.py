@@ -2,10 +2,10 @@
 
 import collections
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from pipeline.errors import InputError
 from pipeline.images import decode
@@ -25,9 +25,9 @@ _FORMS = {
 }
 
 
-def read_text(path: str) -> tuple[str, str]:
+def decoded(content: bytes) -> tuple[str, str]:
     """The text of a file, and the name of its encoding."""
-    found = bs4.UnicodeDammit(Path(path).read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    found = bs4.UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     return found.unicode_markup, found.original_encoding
 
 
@@ -44,10 +44,10 @@ def rows_of_text(text: str, path: str) -> Iterator[Row]:
     return _delimited_rows(text, mark, path)
 
 
-def rows_of_workbook(path: str) -> Iterator[tuple[str, Iterator[Row]]]:
+def rows_of_workbook(content: bytes, path: str) -> Iterator[tuple[str, Iterator[Row]]]:
     """Each sheet's name and rows."""
     try:
-        book = calamine.CalamineWorkbook.from_path(path)
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         for name in book.sheet_names:
             rows = enumerate(
                 book.get_sheet_by_name(name, load_merged_cells=False).to_python(

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipeline.sources.listing import Window
 from pipeline.storage.files import is_clutter
+from pipeline.storage.windows import Window
 
 BLOCK = 512
 MAX_TEXT = 2**20  # For long names and labels.

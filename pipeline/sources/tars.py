@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,13 @@ from pipeline.index.dataset import Dataset
 from pipeline.sources import archives, cells, fields, imagenet, loose
 from pipeline.sources.evidence.inventory import TABLE_SUFFIXES, Inventory
 from pipeline.sources.fields import Field
-from pipeline.sources.listing import Listing, Window, gather
+from pipeline.sources.listing import Listing, gather
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.spreadsheet import as_text
 from pipeline.sources.tar_format import MAX_TEXT, Member, visible
 from pipeline.sources.tree import Tree
 from pipeline.sources.words import split_word
+from pipeline.storage.windows import Window
 
 _SHARD_NAME = re.compile(r"(^|[-_.])\d+$")
 
@@ -29,17 +31,19 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | Path | None:
     files = [file for file in tree.find(r"\.tar$") if "bbox" not in file]
     if not files:
         return None
-    seen: dict[str, str] = {}
 
     def scan(part: tuple[str, Member]) -> Listing:
-        with Window(tree.path(part[0])) as window:
-            return _scan(window, *part, settings, seen)
+        file, tar = part
+        with tree.volume.scan(tree.path(file), tar.offset, tar.length) as window:
+            return _scan(window, file, tar, settings)
+
+    def listing_of(found: list[str]) -> Listing:
+        parts = tree.volume.map(lambda file: _parts(tree, file), found)
+        return gather(tree, scan, itertools.chain.from_iterable(parts))
 
     splits = tree.by_split(files)
-    listings = {
-        split: gather(scan, (part for file in found for part in _parts(tree, file)))
-        for split, found in splits.items()
-    }
+    listings = {split: listing_of(found) for split, found in splits.items()}
+    seen = listings["validation"].notes | listings["train"].notes
     if "label" in seen and not (settings.labels or settings.label_pattern):
         return _join_samples(tree, listings, settings, seen)
     if "table" in seen:
@@ -73,7 +77,8 @@ class _Members(Inventory):
         super().__init__(
             tree, tables=tree.find(rf"({'|'.join(map(re.escape, TABLE_SUFFIXES))})$", depth=1)
         )
-        self.split = whole.split(tree.root, np.zeros(len(whole.labels)))
+        split = whole.split(tree.root, np.zeros(len(whole.labels)))
+        self.split = replace(split, ranges=tree.volume.ranges)
         folders = list(whole.labels)
         members = zip(self.split.rows["member"].tolist(), whole.label_ids, strict=True)
         self.images = [
@@ -111,26 +116,24 @@ def _join_folders(
 
 def _parts(tree: Tree, file: str) -> list[tuple[str, Member]]:
     """The tars inside a tar, which can be scanned side by side; or else the tar itself."""
-    with Window(tree.watch(file)) as window:
+    with tree.volume.window(tree.watch(file)) as window:
         whole = Member("", 0, window.size)
         if any(m.name.endswith(".tar") for m in itertools.islice(visible(window, whole), 8)):
             return [(file, m) for m in visible(window, whole) if m.name.endswith(".tar")]
     return [(file, whole)]
 
 
-def _scan(
-    window: Window, file: str, tar: Member, settings: DataSettings, seen: dict[str, str]
-) -> Listing:
+def _scan(window: Window, file: str, tar: Member, settings: DataSettings) -> Listing:
     """Labels are a `Field` for WebDataset, and otherwise `folders/of/the/image/`.
 
-    It notes in `seen` where it found a label, a group or a table.
+    It notes where it found a label, a group or a table.
     """
     listing, prefix = Listing(), tar.name and tar.name + "/"
     stem = os.path.splitext(os.path.basename(tar.name or file))[0]
     names_class = not (split_word(stem) or _SHARD_NAME.search(stem))  # As `n01440764.tar` does.
     wants_paths = bool(settings.labels or settings.label_pattern)
     for _, group in itertools.groupby(visible(window, tar), _sample_key):
-        images, found, name = _sample(window, group, settings, seen)
+        images, found, name = _sample(window, group, settings, listing.notes)
         for image in images if len(found) != 1 else images[:1]:
             folder = image.name.rpartition("/")[0].removeprefix(".").strip("/")
             label: Hashable = f"{stem}/" * names_class + f"{folder}/" * bool(folder)

@@ -1,18 +1,19 @@
 """TFDS: `tfds:NAME`, which TFDS downloads and prepares, and its folders, read in place."""
 
+import json
 import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 from pipeline.errors import Failure, InputError
 from pipeline.index.dataset import Dataset
-from pipeline.index.stored import FORMAT, load_index
+from pipeline.index.stored import load_index
 from pipeline.runtime import machine
 from pipeline.sources import tfrecords
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
-from pipeline.storage import delivery
 
 SCHEME = "tfds:"
 INDEX = "index.npz"  # `pipeline.prepare` leaves one beside its shards,
@@ -51,15 +52,21 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         raise InputError(f"{tree.root} has several data sets. Pass one: {', '.join(found)}.")
     if not found:
         return None
-    stored = load_index(Path(tree.path(found[0]), INDEX), tree.path(found[0]).rstrip("/"))
+    folder = tree.path(found[0]).rstrip("/")
+    stored = load_index(lambda: tree.volume.open(f"{folder}/{INDEX}"), folder)
     if tree.wants_test or not (stored and _holds(stored.stamps, tree, found[0])):
         dataset = read_folder(tree, found[0], settings)
-    elif stored.format < FORMAT:  # Its rows lack content hashes, so the shards are scanned.
+    elif stored.format == 1:  # Its rows lack content hashes, so the shards are scanned.
         dataset = read_prepared(tree, found[0], stored.dataset)
     else:
         dataset = stored.dataset
-    if not (plan := delivery.read_json(tree.watch(os.path.join(found[0], RECORD)))):
+    tree.watch(record := os.path.join(found[0], RECORD))
+    if not tree.is_file(record):
         return dataset
+    try:
+        plan = dict(json.loads(tree.read(record)))
+    except (ValueError, TypeError):
+        raise InputError(f"{tree.path(record)} is damaged. Copy it again.") from None
     dataset = replace(dataset, pixel_range=tuple(plan.get("pixel_range") or ()))
     return dataset.described(layout="Shards that pipeline.prepare wrote.")
 
@@ -73,17 +80,21 @@ def read_prepared(tree: Tree, folder: str, known: Dataset) -> Dataset:
 def _holds(sizes: dict[str, int], tree: Tree, folder: str) -> bool:
     """Goes by sizes alone, since the index travels with copies of its shards."""
     paths = {tree.watch(os.path.join(folder, name)): size for name, size in sizes.items()}
-    return all(os.path.exists(path) and os.path.getsize(path) == n for path, n in paths.items())
+    return all((tree.volume.stamp(path) or [-1])[0] == size for path, size in paths.items())
 
 
 def read_folder(tree: Tree, folder: str, settings: DataSettings) -> Dataset:
     tfds, path = library(), tree.path(folder)
-    for name in tree.entries(folder).files:
-        tree.watch(os.path.join(folder, name))
-    try:
-        info = tfds.builder_from_directory(path).info
-    except Exception as error:  # From JSON, protobuf or a feature's own parser.
-        raise InputError(f"TFDS cannot open {path}: {str(error)[:300]}") from None
+    with tempfile.TemporaryDirectory() as copy:  # TFDS cannot read from our volumes.
+        for name in tree.entries(folder).files:
+            tree.watch(own := os.path.join(folder, name))
+            if name.endswith((".json", ".txt")):
+                Path(copy, name).write_bytes(tree.read(own))
+        try:
+            info = tfds.builder_from_directory(copy).info
+        except Exception as error:  # From JSON, protobuf or a feature's own parser.
+            reason = str(error).replace(copy, path)[:300]
+            raise InputError(f"TFDS cannot open {path}: {reason}") from None
     if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise InputError(
             f"{path} is in {info.file_format.value}. Prepare it with file_format=tfrecord."

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pipeline.errors import InputError
 from pipeline.index.dataset import Dataset
 from pipeline.sources import fields, records
-from pipeline.sources.listing import Listing, Window, gather
+from pipeline.sources.listing import Listing, gather
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Tree
 
@@ -35,13 +35,12 @@ def read_shards(
     keys: tuple[Sequence[str], Sequence[str]] = (IMAGE_KEYS, LABEL_KEYS),
 ) -> Dataset:
     """`classes` are those that the data declares; `keys` are an image's and a label's."""
-    listings, used = {}, dict[str, str]()
+    listings = {}
     for split, files in splits.items():
         if files and (of := re.search(r"-of-(\d+)", files[0])) and len(files) < int(of[1]):
             log.warning("Only %d of the %d %s shards are there.", len(files), int(of[1]), split)
-        listings[split] = gather(
-            lambda file: _scan(tree, file, keys, settings.group_by, used), files
-        )
+        listings[split] = gather(tree, lambda x: _scan(tree, x, keys, settings.group_by), files)
+    used = listings["validation"].notes | listings["train"].notes
     found = [label for listing in listings.values() for label in listing.spellings()]
 
     def relabelled(part: int) -> dict[str, Listing]:
@@ -67,11 +66,10 @@ def _scan(
     file: str,
     wanted: tuple[Sequence[str], Sequence[str]],
     group_by: str,
-    used: dict[str, str],
 ) -> Listing:
-    """Labels are (numbers, names), since a record may have either. It notes the keys `used`."""
+    """Labels are (numbers, names), since a record may have either. It notes the keys in use."""
     listing, keys = Listing(), None
-    with Window(tree.watch(file)) as window:
+    with tree.volume.scan(tree.watch(file)) as window:
         for number, features in enumerate(records.scan(window)):
             if not keys:
                 present = [key.decode(errors="replace") for key in features]
@@ -80,7 +78,7 @@ def _scan(
                     for own in (*wanted, _NAME_KEYS, _FILE_KEYS)
                 ]
                 names.append(fields.group_field(set(present) - set(names), group_by))
-                used |= {"label": names[1], "group": names[4]}
+                listing.notes = {"label": names[1], "group": names[4]}
                 keys = [name.encode() for name in names]
             span = records.first_bytes(window, features.get(keys[0]))
             try:

@@ -1,14 +1,18 @@
 """A data folder as the sources see it: sorted, without clutter, and noting what was read."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import InputError
+from pipeline.images import decode
 from pipeline.index.dataset import Unused
+from pipeline.sources.crew import ALONE, Crew
 from pipeline.sources.words import SPLIT_WORDS, split_of, split_word
 from pipeline.storage.files import is_clutter
+from pipeline.storage.volume import Disk
 
 # What `trainer.evaluate --output` writes. Its pictures are no images to train on.
 CLASS_REPORT = frozenset(
@@ -35,10 +39,14 @@ class Tree:
     """The folder `root`, or only one file in it. Paths are relative to `root`.
 
     With `wants_test`, sources give the test split, if there is one, as the validation split.
+    They read through `volume`, and share their scans with the `crew`.
     """
 
-    def __init__(self, path: str, wants_test: bool = False) -> None:
-        self.root, self.only = (path, "") if os.path.isdir(path) else os.path.split(path)
+    def __init__(
+        self, path: str, wants_test: bool = False, volume: Disk | None = None, crew: Crew = ALONE
+    ) -> None:
+        self.volume, self.crew, self.was_scanned = volume or Disk(), crew, False
+        self.root, self.only = (path, "") if self.volume.is_folder(path) else os.path.split(path)
         self.stamps: dict[str, list[int] | None] = {}
         self.unopened: list[str] = []  # Files that were missing or forbidden.
         self.unused: list[Unused] = []  # What the source has passed over.
@@ -70,8 +78,27 @@ class Tree:
 
     def watch(self, relative: str) -> str:
         """Notes that the index depends on this file or folder, and returns its full path."""
-        self.stamps.setdefault(relative, stamp(self.path(relative)))
+        self.stamps.setdefault(relative, self.volume.stamp(self.path(relative)))
         return self.path(relative)
+
+    def read(self, relative: str) -> bytes:
+        with self.volume.open(self.path(relative)) as file:
+            return file.read()
+
+    def head(self, relative: str, length: int) -> bytes:
+        return self.volume.head(self.path(relative), length)
+
+    def size(self, relative: str) -> int:
+        return self.volume.size(self.path(relative))
+
+    def is_file(self, relative: str) -> bool:
+        return self.volume.is_file(self.path(relative))
+
+    def is_image(self, relative: str) -> bool:
+        """By its name, or else by its first bytes."""
+        with contextlib.suppress(OSError):
+            return decode.has_image_name(relative) or decode.is_image(self.head(relative, 16))
+        return False
 
     def entries(self, folder: str = "") -> Entries:
         """What a folder holds, remembered because every source asks about the top levels."""
@@ -99,27 +126,13 @@ class Tree:
             yield from self.walk(os.path.join(folder, name), (*above, real))
 
     def _scan(self, folder: str) -> Entries:
-        folders, files = [], []
         try:
-            with os.scandir(self.watch(folder)) as found:
-                for entry in found:
-                    if is_clutter(entry.name):
-                        continue
-                    if entry.is_dir():
-                        folders.append(entry.name)
-                    elif entry.is_file() or entry.is_symlink():  # A broken link is reported later.
-                        files.append(entry.name)
+            folders, files = (
+                [name for name in names if not is_clutter(name)]
+                for names in self.volume.entries(self.watch(folder))
+            )
         except PermissionError as error:
             raise InputError(f"Cannot list {self.path(folder)}: {error.strerror}.") from None
         if "mistakes.png" in files and any(x.issubset(files) for x in (CLASS_REPORT, LABEL_REPORT)):
             files = [name for name in files if name not in REPORT_FILES]
         return Entries(sorted(folders), sorted(files))
-
-
-def stamp(path: str) -> list[int] | None:
-    """What changes when a file is written, or a folder gains or loses an entry."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.storage import files, store
+from pipeline.storage import checksums, files, store
 
 _CHECKSUMS = ".written.json"
 
@@ -39,15 +39,17 @@ def replacing_own(url: str, names: Iterable[str]) -> Iterator[Path]:
     """`into` for the files `names`, which replace only what it wrote before and nobody changed."""
     target, written = store.open_store(url), read_json(f"{url}/{_CHECKSUMS}").get("crc32c", {})
     for name in sorted(names):
-        if (found := target.find(name)) and found.crc32c != written.get(name):
+        digest, content = checksums.new(), store.read_whole(target, name)
+        digest.update(content or b"")
+        if content is not None and checksums.as_text(digest) != written.get(name):
             raise InputError(
                 f"{target.url}/{name} exists, and is not as this command left it. Move it away, or "
                 "choose another --output."
             )
     with into(url) as folder:
         yield folder
-        checksums = {path.name: store.crc32c(path) for path in folder.iterdir()}
-        files.write_text(folder / _CHECKSUMS, json.dumps({"format": 1, "crc32c": checksums}))
+        sums = {path.name: checksums.of_file(path) for path in folder.iterdir()}
+        files.write_text(folder / _CHECKSUMS, json.dumps({"format": 1, "crc32c": sums}))
 
 
 def read_json(url: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -72,13 +71,3 @@ def claim(folder: Path, doing: str, flag: str) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
         yield
-
-
-def require_space(folder: Path, size: int) -> None:
-    """Refuses at once what would otherwise fill the cache's disk an hour later."""
-    free = shutil.disk_usage(folder).free
-    if size > free:
-        raise InputError(
-            f"The data needs {size / 1e9:,.1f} GB in {folder}, which has {free / 1e9:,.1f} GB "
-            "free. Set --cache_dir to a larger disk."
-        )

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,29 +16,28 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 from requests import RequestException
 
 from pipeline.errors import Failure, InputError
-from pipeline.storage.store import Object
+from pipeline.storage import checksums, store
+from pipeline.storage.store import Digest, Object
 
-CONNECTIONS = 16
 FIRST_CONTACT_SECONDS = 8.0
 RETRY_SECONDS = 300.0
-_TAIL = ".tail"
+SILENCE_SECONDS = 15.0  # After which a read is made again.
+WRITE_SECONDS = 1.0  # The service takes one write a second to each name.
 
 
 class Folder:
     """A prefix in a bucket."""
 
     def __init__(self, url: str) -> None:
-        bucket, _, path = url.partition("://")[2].partition("/")
-        self.url, self._prefix = url.rstrip("/"), path.strip("/") and path.strip("/") + "/"
+        self.url, (bucket, self._prefix) = url.rstrip("/"), store.bucket_and_prefix(url)
         self._retry = DEFAULT_RETRY.with_delay(0.2, 20).with_timeout(RETRY_SECONDS)
-        if not bucket[:1].isalnum() or not bucket[-1].isalnum():
-            raise InputError(f"{url} names no bucket. Write gs://BUCKET/PATH.")
+        self._written: dict[str, float] = {}  # When each name last was.
         with self._errors():
             client = storage.Client(project=None)
-            if not client._http.is_mtls:  # The default pool holds only 10 connections.
-                client._http.mount(
-                    "https://", requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS)
-                )
+            # The default pool holds only 10 connections.
+            for scheme in () if client._http.is_mtls else ("https://", "http://"):
+                adapter = requests.adapters.HTTPAdapter(pool_maxsize=store.CONNECTIONS)
+                client._http.mount(scheme, adapter)
             self._bucket = client.bucket(bucket)
             # A short first contact, so that a mistake does not sit through minutes of retries.
             quick = self._retry.with_timeout(FIRST_CONTACT_SECONDS)
@@ -47,44 +48,51 @@ class Folder:
 
     def objects(self) -> Iterator[Object]:
         """Everything below the folder, over any number of pages."""
-        fields = "items(name,size,crc32c),nextPageToken"
+        fields = "items(name,size,crc32c,contentEncoding),nextPageToken"
         with self._errors():
             for blob in self._bucket.list_blobs(
                 prefix=self._prefix, fields=fields, retry=self._retry
             ):
                 if not blob.name.endswith("/"):  # The console's stand-in for an empty folder.
-                    yield Object(blob.name.removeprefix(self._prefix), blob.size, blob.crc32c)
+                    yield self._object(blob)
 
     def find(self, name: str) -> Object | None:
         with self._errors():
             blob = self._bucket.get_blob(self._prefix + name, retry=self._retry)
-        return blob and Object(name, blob.size, blob.crc32c)
+        return blob and self._object(blob)
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        """A range as it is stored. The service has a checksum only for the whole object."""
-        download = self._blob(name).download_as_bytes
-        with self._errors():
+        """The service has a checksum only for the whole object."""
+        if not length:
+            return b""
+        with self._errors(), contextlib.suppress(api.RequestRangeNotSatisfiable):
             # Retried from outside: the library's own retries miss a body that is cut short.
-            return (
-                length
-                and self._retry(download)(
-                    start=start,
-                    end=start + length - 1,
-                    raw_download=True,
-                    checksum=None,
-                    retry=None,
-                )
-            ) or b""
+            return self._retry(self._blob(name).download_as_bytes)(
+                start=start,
+                end=start + length - 1,
+                raw_download=True,
+                single_shot_download=True,  # Or Python handles every 8 KB.
+                checksum=None,
+                timeout=SILENCE_SECONDS,
+                retry=None,
+            )
+        return b""
+
+    def new_digest(self) -> Digest:
+        return checksums.new()
+
+    def confirms(self, found: Object, digest: Digest) -> bool:
+        return checksums.as_text(digest) == found.tag
 
     def upload(self, path: Path, name: str) -> None:
         """The object appears only once it is whole, and its checksum agrees."""
-        with self._errors(), path.open("rb") as file:
+        with self._errors(), path.open("rb") as file, self._in_turn(name) as blob:
             size = os.fstat(file.fileno()).st_size
-            self._blob(name).upload_from_file(file, size=size, checksum="crc32c", retry=self._retry)
+            blob.upload_from_file(file, size=size, checksum="crc32c", retry=self._retry)
 
     def write(self, name: str, data: bytes) -> None:
-        with self._errors():
-            self._blob(name).upload_from_string(data, checksum="crc32c", retry=self._retry)
+        with self._errors(), self._in_turn(name) as blob:
+            blob.upload_from_string(data, checksum="crc32c", retry=self._retry)
 
     def append(self, path: Path, name: str, start: int, stop: int) -> None:
         """Only the new bytes travel: the service joins them on. A retry finds them there."""
@@ -98,16 +106,16 @@ class Folder:
             if not (blob and have):
                 self.write(name, data)
             elif data:
-                self.write(_TAIL, data)
-                whole = self._blob(name)
-                whole.content_type = blob.content_type
-                whole.compose(
-                    [blob, self._blob(_TAIL)], if_generation_match=blob.generation, retry=None
-                )
-                self.delete(_TAIL)
+                self.write(tail, data)
+                with self._in_turn(name) as whole:
+                    whole.content_type, parts = blob.content_type, [blob, self._blob(tail)]
+                    whole.compose(parts, if_generation_match=blob.generation, retry=None)
 
+        tail = f".tail-{uuid.uuid4().hex}"
         with self._errors():
             self._retry(attempt)()
+        if self._written.pop(tail, None):
+            self.delete(tail)
 
     def delete(self, name: str) -> None:
         with self._errors(), contextlib.suppress(api.NotFound):
@@ -115,6 +123,18 @@ class Folder:
 
     def _blob(self, name: str) -> storage.Blob:
         return self._bucket.blob(self._prefix + name)
+
+    def _object(self, blob: storage.Blob) -> Object:
+        name = blob.name.removeprefix(self._prefix)
+        return Object(name, blob.size, blob.crc32c, blob.content_encoding == "gzip")
+
+    @contextlib.contextmanager
+    def _in_turn(self, name: str) -> Iterator[storage.Blob]:
+        """The blob, once it may be written again."""
+        if name in self._written:
+            time.sleep(max(self._written[name] + WRITE_SECONDS - time.monotonic(), 0))
+        yield self._blob(name)
+        self._written[name] = time.monotonic()
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -1,55 +1,61 @@
-"""Where `pipeline.prepare` writes: a folder, or a bucket by way of this node's copy of it."""
+"""Where `pipeline.prepare` writes: a folder or a bucket."""
 
 import contextlib
 import json
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
-from pipeline.errors import InputError
-from pipeline.storage import cache, files, staging, store
+from pipeline.storage import bucket, files, store
+from pipeline.storage.bucket import Bucket
 from pipeline.storage.cache import CacheSettings
+from pipeline.storage.volume import Disk
 
 
 class Output:
-    """Files are written into `folder`, then published. As a context, it keeps other writers out."""
+    """As a context, it keeps other writers out of a folder."""
 
     def __init__(self, url: str, settings: CacheSettings) -> None:
-        self.url = store.locate(url)
-        self._remote = store.open_store(url) if store.is_remote(url) else None
-        self.folder = staging.place(url, settings) if self._remote else Path(self.url)
-        self._stack = contextlib.ExitStack()
+        self.url, self.store, self._settings = store.locate(url), store.open_store(url), settings
+        self.is_remote, self._stack = store.is_remote(url), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        if self._remote:
-            self._stack.enter_context(cache.held(self.folder))
-            objects = list(self._remote.objects())
-            if objects and not any(found.name.startswith("prepare.") for found in objects):
-                raise InputError(f"{self.url} is not empty. Choose a new --output.")
-            staging.mirror(self._remote, objects, self.folder)
-        else:
-            self._stack.enter_context(files.claim(self.folder, f"preparing {self.url}", "--output"))
+        if not self.is_remote:
+            self._stack.enter_context(
+                files.claim(Path(self.url), f"preparing {self.url}", "--output")
+            )
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def is_empty(self) -> bool:
-        return not any(self.folder.glob("[!.]*"))
+    def names(self) -> set[str]:
+        return {name for name in self.store.names() if not name.startswith(".")}
 
-    def publish(self, name: str) -> None:
-        if self._remote:
-            self._remote.upload(self.folder / name, name)
-            staging.note_whole(self.folder, name)
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        """Yields a file that appears only once it is whole."""
+        if not self.is_remote:
+            with files.atomic(Path(self.url, name)) as file:
+                yield file
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            with files.atomic(path := Path(folder, name)) as file:
+                yield file
+            self.store.upload(path, name)
 
-    def remove(self, name: str) -> None:
-        if self._remote:
-            self._remote.delete(name)
-        (self.folder / name).unlink()
+    def volume(self) -> Disk:
+        """For reading back what has been written, with its checksums."""
+        if not self.is_remote:
+            return Disk(wants_sums=True)
+        written = Bucket(*bucket.find(self.url), self._settings)
+        written.keeps = False
+        return written
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / name
-        return json.loads(path.read_bytes()) if path.exists() else None
+        content = store.read_whole(self.store, name)
+        return None if content is None else json.loads(content)
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        files.write_text(self.folder / name, json.dumps(content))
-        self.publish(name)
+        self.store.write(name, json.dumps(content).encode())

@@ -1,24 +1,26 @@
-"""Copies data from a bucket into this node's cache: in parallel, checksummed, and resumably.
+"""Copies whole objects from a bucket to this node: in parallel, checksummed, and resumably.
 
 google-cloud-storage's transfer_manager cannot go on in the middle of a large object after a kill.
 """
 
 import contextlib
+import gzip
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from tqdm import tqdm
 
-from pipeline.errors import Failure, InputError
+from pipeline.errors import Failure
 from pipeline.runtime import machine
 from pipeline.runtime.threads import in_threads
-from pipeline.storage import cache, files, store
+from pipeline.storage import bucket, cache, checksums, files, store
 from pipeline.storage.cache import CacheSettings
-from pipeline.storage.files import is_clutter
+from pipeline.storage.segments import Segments
 from pipeline.storage.store import Object, Store
 
 log = logging.getLogger(__name__)
@@ -26,46 +28,35 @@ log = logging.getLogger(__name__)
 PIECE = 2**24
 WHOLE = -1
 _ATTEMPTS = 3
-_TABLES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xlsx")
-
-
-def place(url: str, settings: CacheSettings) -> Path:
-    return cache.place(settings, "staged", url.rstrip("/"))
 
 
 def on_disk(url: str, settings: CacheSettings, with_folder: bool = True) -> Path:
     """A local path as it is, or a copy of what is in a bucket. A table may bring its folder."""
     if not store.is_remote(url):
         return Path(url)
-    remote, name = store.open_store(url), ""
-    objects = list(remote.objects())
-    if not objects and (within := store.parent_and_name(url))[1]:
-        remote, name = store.open_store(within[0]), within[1]
-        objects = [found] if (found := remote.find(name)) else []
-        if objects and with_folder and name.lower().endswith(_TABLES):
-            objects = list(remote.objects())
-    if not objects:
-        raise InputError(f"There is nothing at {url}.")
-    with cache.held(folder := place(url, settings)):
-        mirror(remote, objects, folder)
-    return folder / name
+    remote, objects = bucket.find(url := store.locate(url), with_folder)
+    with cache.held(folder := cache.place(settings, "staged", url)):
+        mirror(remote, objects, folder, settings)
+    return folder / url[len(remote.url) + 1 :]
 
 
-def mirror(remote: Store, objects: list[Object], folder: Path) -> None:
+def mirror(
+    remote: Store, objects: list[Object], folder: Path, limit: CacheSettings | None = None
+) -> None:
     """Makes `folder` hold `objects` and nothing else, fetching only what it lacks.
 
     A journal beside the folder has a line for each piece that has arrived, and for each object
     whose checksum has been checked.
     """
-    # This also drops any name with `..`, which would lead out of the folder.
-    objects = [o for o in objects if not any(not p or is_clutter(p) for p in o.name.split("/"))]
+    objects = [found for found in objects if bucket.is_data(found.name)]
     folder.mkdir(parents=True, exist_ok=True)
     sizes = _prune(folder, {o.name for o in objects})
     done = {entry for entry in _journal(folder) if entry[0].name in sizes}
-    missing = [o for o in objects if (o, WHOLE) not in done or sizes[o.name] != o.size]
+    missing = [o for o in objects if (o, WHOLE) not in done or not _fits(o, sizes[o.name])]
     done -= {(o, start) for o in missing if (o, WHOLE) in done for start in _starts(o)}
     needed = sum(max(o.size - sizes.get(o.name, 0), 0) for o in missing)
-    files.require_space(folder, needed)
+    if missing and limit:
+        Segments(limit).require(needed)
     if missing:
         log.info("Staging %s: %s files, %.1f GB.", remote.url, f"{len(missing):,}", needed / 1e9)
     with folder.with_suffix(".journal").open("a", buffering=1) as journal:
@@ -76,11 +67,8 @@ def mirror(remote: Store, objects: list[Object], folder: Path) -> None:
         raise Failure(f"{remote.url}/{missing[0].name} keeps arriving with a wrong checksum.")
 
 
-def note_whole(folder: Path, name: str) -> None:
-    """Records a file that was uploaded from `folder`, so that it is not fetched again."""
-    entry = [name, (folder / name).stat().st_size, store.crc32c(folder / name), WHOLE]
-    with folder.with_suffix(".journal").open("a") as journal:
-        journal.write(f"\n{json.dumps(entry)}\n")
+def _fits(found: Object, size: int) -> bool:
+    return found.is_gzipped or found.size == size
 
 
 def _fetch(
@@ -93,18 +81,24 @@ def _fetch(
     """Returns the objects that arrived damaged."""
 
     def fetch(piece: tuple[Object, int]) -> tuple[Object, int]:
-        (name, size, _), start = piece
-        data = remote.read(name, start, min(PIECE, size - start))
+        (name, size, *_), start = piece
+        step = _starts(piece[0]).step
+        data = remote.read(name, start, min(step, size - start))
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(start)
             file.write(data)
-            if start + PIECE >= size:
+            if start + step >= size:
                 file.truncate(size)
         return piece
 
     def check(found: Object) -> bool:
-        return store.crc32c(folder / found.name) == found.crc32c
+        path = folder / found.name
+        is_whole = remote.confirms(found, checksums.feed(remote.new_digest(), path))
+        if is_whole and found.is_gzipped:
+            with gzip.open(path) as packed, files.atomic(path) as file:
+                shutil.copyfileobj(packed, file)
+        return is_whole
 
     pieces = ((o, start) for o in objects for start in _starts(o) if (o, start) not in done)
     total = sum(o.size for o in objects) - sum(PIECE for _, start in done if start != WHOLE)
@@ -124,7 +118,7 @@ def _fetch(
 
 
 def _starts(found: Object) -> range:
-    return range(0, found.size or 1, PIECE)
+    return range(0, found.size or 1, found.size if found.is_gzipped else PIECE)
 
 
 def _journal(folder: Path) -> Iterator[tuple[Object, int]]:
@@ -133,8 +127,8 @@ def _journal(folder: Path) -> Iterator[tuple[Object, int]]:
     with contextlib.suppress(FileNotFoundError), folder.with_suffix(".journal").open() as lines:
         for line in lines:
             with contextlib.suppress(ValueError):
-                name, size, crc32c, start = json.loads(line)
-                found = Object(name, size, crc32c)
+                name, *described, start = json.loads(line)
+                found = Object(name, *described)
                 if name not in latest or latest[name][0] != found:
                     latest[name] = found, []
                 latest[name][1].append(start)

@@ -1,26 +1,39 @@
 """The Store protocol: a folder of files, on a disk or in a bucket. `STORES` lists its kinds."""
 
-import base64
+import gzip
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import google_crc32c
-
 from pipeline.errors import InputError
 from pipeline.runtime import lazy
 
 # By the start of a URL, the module whose class `Folder` serves it. Clients are slow to import.
-STORES = {"": lazy.Module("pipeline.storage.local"), "gs://": lazy.Module("pipeline.storage.gcs")}
+STORES = {
+    "": lazy.Module("pipeline.storage.local"),
+    "gs://": lazy.Module("pipeline.storage.gcs"),
+    "s3://": lazy.Module("pipeline.storage.s3"),
+}
+CONNECTIONS = 64  # That a client keeps open to its bucket.
 
 
 class Object(NamedTuple):
-    """A file in a store. `name` is relative to the store's folder, and `crc32c` is in base 64."""
+    """A file in a store. `name` is relative to the store's folder, and `tag` follows its bytes.
+
+    One that `is_gzipped` stands for what its bytes unpack to, and can only be read whole.
+    """
 
     name: str
     size: int
-    crc32c: str
+    tag: str
+    is_gzipped: bool = False
+
+
+class Digest(Protocol):
+    def update(self, data: bytes, /) -> None: ...
+
+    def digest(self) -> bytes: ...
 
 
 class Store(Protocol):
@@ -36,7 +49,13 @@ class Store(Protocol):
 
     def find(self, name: str) -> Object | None: ...
 
-    def read(self, name: str, start: int, length: int) -> bytes: ...
+    def read(self, name: str, start: int, length: int) -> bytes:
+        """The bytes as they are stored, which are fewer where the file ends sooner."""
+
+    def new_digest(self) -> Digest: ...
+
+    def confirms(self, found: Object, digest: Digest) -> bool:
+        """Whether the bytes that went into `digest` are the file's, as far as the store knows."""
 
     def write(self, name: str, data: bytes) -> None:
         """The file appears whole or not at all, as it does with `upload`."""
@@ -74,21 +93,23 @@ def parent_and_name(url: str) -> tuple[str, str]:
 def read_whole(store: Store, name: str, limit: int = 2**28) -> bytes | None:
     """Up to `limit` bytes of a file, or None if there is none."""
     found = store.find(name)
+    if found and found.is_gzipped:
+        return gzip.decompress(store.read(name, 0, found.size))[:limit]
     return store.read(name, 0, min(found.size, limit)) if found else None
 
 
-def crc32c(path: Path) -> str:
-    """A file's checksum as `Object` has it."""
-    checksum = google_crc32c.Checksum()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum.update(block)
-    return base64.b64encode(checksum.digest()).decode()
+def bucket_and_prefix(url: str) -> tuple[str, str]:
+    """The prefix is empty, or ends in a slash."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, path = rest.partition("/")
+    if not bucket[:1].isalnum() or not bucket[-1].isalnum():
+        raise InputError(f"{url} names no bucket. Write {scheme}://BUCKET/PATH.")
+    return bucket, path.strip("/") and path.strip("/") + "/"
 
 
 def _scheme(url: str) -> str:
     scheme = url.partition("://")[0] + "://" if "://" in url else ""
     if scheme not in STORES:
-        known = ", ".join(filter(None, STORES))
-        raise InputError(f"Cannot reach {url}: only {known} is known. Mount it as a folder.")
+        known = " and ".join(filter(None, STORES))
+        raise InputError(f"Cannot reach {url}: only {known} are known. Mount it as a folder.")
     return scheme

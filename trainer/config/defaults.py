@@ -41,6 +41,7 @@ CLASSIC: Values = {
     "interpolation": "bilinear",
     "accumulation_steps": 1,
 }
+_BEFORE_THEY_EXISTED = {"reduce_precision": "float32", "shuffle": "global"}
 # Each optimizer's rate and weight decay. SGD's rate is for a batch of 256.
 _RATES = {
     "sgd": (0.1, 1e-4),
@@ -50,7 +51,10 @@ _RATES = {
     "muon": (0.05, 0.02),
 }
 # Measured, or chosen for the devices, so a resume keeps the run's own values.
-_INHERITED = ("defaults", "precision", "mean", "std", "sync_bn", "batch_size", "warmup")
+_INHERITED = (
+    *("defaults", "precision", "mean", "std"),
+    *("sync_bn", "batch_size", "warmup", "shuffle"),
+)
 # A resume does not need the weights that the run began with.
 _OF_THE_WEIGHTS = (
     *("model", "image_size", "channels", "center_crop", "interpolation"),
@@ -80,7 +84,7 @@ def model_dir(given: Values) -> str:
 
 def stored(settings: Values) -> Settings:
     """A run's recorded settings. One that the record lacks had its classic value."""
-    return Settings.of(CLASSIC | {"reduce_precision": "float32"} | schema.check(GROUPS, settings))
+    return Settings.of(CLASSIC | _BEFORE_THEY_EXISTED | schema.check(GROUPS, settings))
 
 
 def inherited(given: Values, earlier: Settings, everything: bool, replicas: int) -> Values:

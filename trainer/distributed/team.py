@@ -6,6 +6,7 @@ may be blocked for good inside an all-reduce.
 """
 
 import contextlib
+import io
 import json
 import queue
 import socket
@@ -132,6 +133,16 @@ class Team:
             link.send("value", value, data)
         return value, data
 
+    def exchange(self, data: bytes) -> list[bytes]:
+        """Every worker gets the bytes of all."""
+        parts = [data]
+        if self.cluster.is_chief:
+            parts += [link.inbox.get()[1] for link in self.links.values()]
+        else:
+            self.links[0].send("value", None, data)
+        lengths, whole = self.broadcast(list(map(len, parts)), b"".join(parts))
+        return list(map(io.BytesIO(whole).read, lengths))
+
     def largest(self, value: int) -> int:
         """Every worker gets the largest of their values."""
         return self.broadcast(max(self.gather(value)))[0]
@@ -184,7 +195,7 @@ class Team:
         for kind, value, data in link.messages():
             if kind == "beat":
                 link.where = value["where"]
-                if value["stop"] and self.cluster.is_chief:
+                if value["stop"]:
                     self.stop.set()
             elif kind == "skip":
                 self.on_skip(*value)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,9 @@ from pipeline.runtime.schema import setting
 from pipeline.runtime.threads import in_threads
 from pipeline.sources import pixels
 from pipeline.sources.tree import Tree
-from pipeline.storage import staging
+from pipeline.storage import bucket, store
+from pipeline.storage.bucket import Bucket
+from pipeline.storage.volume import Disk
 from trainer.inference.settings import InferenceSettings, batch_size
 from trainer.weights.opening import open_weights
 from trainer.weights.trained import TrainedModel
@@ -29,10 +30,17 @@ Prediction = dict[str, Any]  # `file`, and what `Task.prediction` gives.
 
 
 class File(NamedTuple):
-    """`name` is as the user knows it, and `path` where it lies on this machine."""
+    """`name` is as the user knows it, and `path` as its `volume` does."""
 
     name: str
     path: str
+    volume: Disk
+
+    def read(self) -> bytes:
+        if self.volume.size(self.path) > decode.MAX_BYTES:
+            raise decode.Unreadable("it is larger than 2 GiB")
+        with self.volume.open(self.path) as file:
+            return file.read()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +55,8 @@ def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterato
     """For each readable file in or below `paths`, in order. `quiet` hides the progress bar."""
     if not (found := [file for path in paths for file in _files(path, settings)]):
         raise InputError("Found no image to classify.")
-    some = (_content(file) for file in found[:: len(found) // pixels.FILES + 1])
+    threads = max(machine.cores(), 16 * any(file.volume.ranges is not None for file in found))
+    some = in_threads(_content, found[:: len(found) // pixels.FILES + 1], threads)
     trained = open_weights(settings).for_pixels(255.0).for_files(filter(None, some))
     machine.import_tensorflow()
     import tensorflow as tf
@@ -56,7 +65,7 @@ def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterato
 
     size = batch_size(settings, trained.preprocessing.image_size, len(found), machine.has_gpu())
     forward = tf.function(folding.forward(trained, settings.flip_average), autograph=False)
-    images = filter(None, in_threads(lambda file: _read(file, trained), found, machine.cores()))
+    images = filter(None, in_threads(lambda file: _read(file, trained), found, threads))
     if not (batch := list(itertools.islice(images, size))):
         raise InputError("None of the images can be read.")
     with streams.counting(len(found), "images", hidden=quiet) as bar:
@@ -72,9 +81,7 @@ def _read(file: File, trained: TrainedModel) -> tuple[str, np.ndarray] | None:
     """It is decoded in full, so that any client of an export can get the same pixels."""
     own = trained.preprocessing
     try:
-        if os.path.getsize(file.path) > decode.MAX_BYTES:
-            raise decode.Unreadable("it is larger than 2 GiB")
-        image = decode.decode(Path(file.path).read_bytes(), pixel_range=own.pixel_range)
+        image = decode.decode(file.read(), pixel_range=own.pixel_range)
     except (decode.Unreadable, OSError) as error:
         _skip(file.name, getattr(error, "strerror", error))
         return None
@@ -83,26 +90,25 @@ def _read(file: File, trained: TrainedModel) -> tuple[str, np.ndarray] | None:
 
 def _content(file: File) -> bytes:
     """Nothing for a file that `_read` will report."""
-    with suppress(OSError):
-        return (
-            Path(file.path).read_bytes() if os.path.getsize(file.path) <= decode.MAX_BYTES else b""
-        )
+    with suppress(OSError, decode.Unreadable):
+        return file.read()
     return b""
 
 
 def _files(path: str, settings: PredictSettings) -> Iterator[File]:
     """A file, whatever its name, or the images below a folder."""
-    local = str(staging.on_disk(path, settings))
-    if not os.path.exists(local):
-        _skip(path, "it does not exist")
-    elif not os.path.isdir(local):
-        yield File(path, local)
-    else:
-        names = (os.path.join(at, name) for at, found in Tree(local).walk() for name in found.files)
-        images = [name for name in names if decode.is_image_file(os.path.join(local, name))]
-        if not images:
+    whole, is_remote = store.locate(path), store.is_remote(path)
+    volume = Bucket(*bucket.find(whole, False), settings) if is_remote else Disk()
+    if volume.is_folder(whole):
+        tree = Tree(whole, volume=volume)
+        names = (os.path.join(at, name) for at, found in tree.walk() for name in found.files)
+        if not (images := list(filter(tree.is_image, names))):
             _skip(path, "it holds no images")
-        yield from (File(os.path.join(path, name), os.path.join(local, name)) for name in images)
+        yield from (File(os.path.join(path, name), tree.path(name), volume) for name in images)
+    elif volume.stamp(whole):
+        yield File(path, whole, volume)
+    else:
+        _skip(path, "it does not exist")
 
 
 def _skip(name: str, reason: object) -> None:

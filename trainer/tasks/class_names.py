@@ -140,7 +140,11 @@ def _named(numbers: tuple[str, ...], given: str, is_model: bool) -> tuple[str, .
     """The names of numbered classes. The data may have only some of those that are listed."""
     try:
         is_list = "," in given and not Path(given[:255]).is_file()
-        lines = given.split(",") if is_list else spreadsheet.read_text(given)[0].splitlines()
+        lines = (
+            given.split(",")
+            if is_list
+            else spreadsheet.decoded(Path(given).read_bytes())[0].splitlines()
+        )
     except OSError as error:
         raise InputError(f"Cannot read {given}: {error.strerror}.") from None
     names = tuple(filter(None, map(str.strip, lines)))

@@ -208,6 +208,7 @@ def _share_faults(run: Run, team: Team) -> None:
     run.loaders["validation"].on_scoring_failure = team.stop_for
     team.on_skip = lambda split, name: run.loaders[split].renderer.skipped.setdefault(name)
     for split, loader in run.loaders.items():
+        loader.is_stopping = team.stop.is_set
         loader.renderer.on_skip = functools.partial(team.report_skip, split)
 
 

@@ -40,6 +40,7 @@ def feed(run: Run, replicas: Devices, team: Team) -> Iterator[Call]:
         for first, phase in zip(firsts, left, strict=False)
     ]
     for number, (first, phase, stream) in enumerate(zip(firsts, left, streams, strict=False)):
+        stream.defers_reading_ahead = not number  # The first step waits only for its own images.
         batches = loader.iterate(stream, replicas.distribute(stream.dataset()))
         own_pace, ready = pace.Pace(run, team, stream.round_bytes * passes), 1
         stream.require(passes)
@@ -58,5 +59,6 @@ def feed(run: Run, replicas: Devices, team: Team) -> Iterator[Call]:
             except Failure as error:
                 team.stop_for(failure := error)
             yield Call(batches, phase.shallow, steps)
+            stream.read_ahead()
             if failure:
                 team.await_end()

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 from numpy.typing import ArrayLike
 
-from pipeline.index.dataset import Dataset, FileSplit
+from pipeline.index.dataset import Dataset
 from pipeline.index.holdout import History
 from pipeline.runtime import schema
 from pipeline.runtime.schema import Values
 from pipeline.sources import datasets
+from pipeline.sources.crew import ALONE, Crew
 from pipeline.sources.settings import DataSettings
 from pipeline.storage import retry
 from trainer.config import advice, defaults
@@ -19,7 +20,7 @@ from trainer.config.hardware import Hardware
 from trainer.config.settings import DeviceSettings, Settings
 from trainer.runs import division
 from trainer.runs.division import Division
-from trainer.runs.folder import Record
+from trainer.runs.folder import Record, RunFolder
 from trainer.tasks.known import TASKS
 from trainer.weights import opening
 from trainer.weights.trained import TrainedModel
@@ -54,17 +55,14 @@ class Request:
         if earlier and os.path.isabs(path) and path == earlier["settings"]["data"]:
             self._retry()(look, path)
 
-    def open_data(self, earlier: Record) -> tuple[Division, TrainedModel | None]:
+    def open_data(
+        self, earlier: Record, crew: Crew = ALONE
+    ) -> tuple[Division, TrainedModel | None]:
         """The run's data, and the weights that a new run starts from."""
-        data, shared = self.data, self._retry()
+        data = self.data
         if earlier and earlier["settings"]["task"] != "classification":
             data = replace(data, task=data.task or earlier["settings"]["task"])
-        whole = datasets.open_whole(data, self.arrays)
-        train, validation = (
-            replace(split, retry=shared) if isinstance(split, FileSplit) else split
-            for split in whole.splits.values()
-        )
-        whole = replace(whole, train=train, validation=validation)
+        whole = datasets.open_whole(data, self.arrays, crew).with_files(retry=self._retry())
         if earlier:
             return division.for_resume(whole, earlier, defaults.model_dir(self.given)), None
         if "weights" not in self.given:
@@ -93,9 +91,10 @@ class Request:
         advice.refuse_changes(before, settings, earlier.get("diverged", False))
         return settings
 
-    def refuse_changes(self, earlier: Record) -> None:
+    def refuse_changes(self, folder: RunFolder) -> None:
         """A finished run's result answers only the request that made it."""
-        self.settings(self.open_data(earlier)[0].dataset, Hardware(), earlier)
+        earlier, crew = folder.earlier(), Crew(shelf=folder.store)
+        self.settings(self.open_data(earlier, crew)[0].dataset, Hardware(), earlier)
 
     def _retry(self) -> retry.Retry:
         """Gives up in time to save, before the run would count as hung."""

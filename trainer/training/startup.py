@@ -6,11 +6,13 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pipeline.errors import InputError
 from pipeline.runtime import machine, schema
 from pipeline.runtime.schema import Values
 from pipeline.sources import datasets
+from pipeline.sources.crew import Crew
 from trainer.config import defaults, hardware
 from trainer.config.hardware import Hardware
 from trainer.distributed import cluster
@@ -31,6 +33,7 @@ _LOCAL_SETTINGS = (
     "validation_data",
     "labels",
     "cache_dir",
+    "cache_limit",
     "model_dir",
     "strategy",
     "join_timeout",
@@ -46,7 +49,7 @@ def start(request: Request) -> Scores:
         datasets.require(data)
     if result := folder.result():
         with _telling_callers(workers, result):
-            request.refuse_changes(folder.earlier())
+            request.refuse_changes(folder)
         return _already_finished(folder, result)
     links = (
         cluster.meet(workers, request.devices.join_timeout or timeout) if workers.size > 1 else {}
@@ -55,7 +58,7 @@ def start(request: Request) -> Scores:
         if workers.is_chief:
             stack.enter_context(folder.claim())
             if result := folder.result():  # Its upload has only now ended, or another process has.
-                request.refuse_changes(folder.earlier())
+                request.refuse_changes(folder)
                 return _already_finished(folder, team.finish(result))
         earlier, _ = team.broadcast(folder.earlier() if workers.is_chief else None)
         if team.over:  # The chief answered with the result, from a disk that this worker lacks.
@@ -72,7 +75,7 @@ def _agree_and_train(
     request: Request, earlier: Record, folder: RunFolder, team: Team
 ) -> Scores | None:
     request.await_data(earlier)
-    division, trained = request.open_data(earlier)
+    division, trained = request.open_data(earlier, _crew(request, folder, team))
     machine.import_tensorflow()
     from trainer.distributed import devices
     from trainer.training import assembly
@@ -84,6 +87,14 @@ def _agree_and_train(
     _agree(team, settings.plain() | division.record["data"] | {"weights": start_sum})
     team.at("starting TensorFlow", PATIENCE)
     return assembly.train(settings, division, folder, team, trained)
+
+
+def _crew(request: Request, folder: RunFolder, team: Team) -> Crew:
+    """Workers share their scans of a bucket only if all of them read the same one alike."""
+    alone = Crew(shelf=folder.store, writes=team.cluster.is_chief)
+    if len(set(team.exchange(ascii((request.data.data, request.data.hints)).encode()))) > 1:
+        return alone
+    return replace(alone, index=team.cluster.index, size=team.cluster.size, exchange=team.exchange)
 
 
 def _common_hardware(team: Team, own: Hardware) -> Hardware:

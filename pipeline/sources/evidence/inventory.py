@@ -10,7 +10,6 @@ from typing import Self
 import numpy as np
 
 from pipeline.images import decode
-from pipeline.runtime.threads import in_threads_if_slow
 from pipeline.sources.tree import Tree
 
 TABLE_SUFFIXES = frozenset(
@@ -72,15 +71,13 @@ class Inventory:
         return found
 
     def read(self, image: int) -> bytes:
-        with open(self.tree.path(self.images[image]), "rb") as file:
-            return file.read(decode.MAX_BYTES)
+        return self.tree.head(self.images[image], min(self.size(image), decode.MAX_BYTES))
 
     def size(self, image: int) -> int:
-        path = self.tree.path(self.images[image])
-        return os.path.getsize(path) if os.path.exists(path) else -1
+        return (self.tree.volume.stamp(self.tree.path(self.images[image])) or [-1])[0]
 
     def where(self, folder: "Folder") -> str:
-        return os.path.normpath(self.tree.path(folder.path))
+        return self.tree.path(folder.path).rstrip("/")
 
     def sample(self, images: Sequence[int], count: int = 5) -> Iterator[np.ndarray | None]:
         """A few of the images, decoded, or None for one that cannot be."""
@@ -96,10 +93,8 @@ class Inventory:
         unknown = [
             x for x, suffix in rest.items() if suffix not in _NO_IMAGES and not _SHARD.search(x)
         ]
-        paths = (self.tree.path(prefix + name) for name in unknown)
-        for name, is_image in zip(
-            unknown, in_threads_if_slow(decode.is_image_file, paths), strict=True
-        ):
+        are_images = self.tree.volume.map(self.tree.is_image, (prefix + x for x in unknown))
+        for name, is_image in zip(unknown, are_images, strict=True):
             if is_image:
                 del rest[name]
         self.images += [prefix + name for name in names if name not in rest]

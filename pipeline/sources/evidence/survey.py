@@ -44,7 +44,7 @@ def open_all(inventory: Inventory, named: str) -> Tables:
             try:
                 found.rest += [x for x in table.open_tables(inventory.tree, file) if x.head]
             except InputError as error:
-                if file == named or _may_hold_labels(inventory.tree.path(file)):
+                if file == named or _may_hold_labels(file, inventory.tree.head(file, 2**16)):
                     found.faults[file] = error
     known = set(inventory.images) if found.rest else set()
     for opened in found.rest:
@@ -58,10 +58,9 @@ def open_all(inventory: Inventory, named: str) -> Tables:
     return found
 
 
-def _may_hold_labels(path: str) -> bool:
+def _may_hold_labels(path: str, head: bytes) -> bool:
     """Text and JSON files may be mere notes or logs."""
-    with open(path, "rb") as file:
-        start = file.read(2**16).replace(b"\0", b"").lower()
+    start = head.replace(b"\0", b"").lower()
     return (
         suffix_of(path) not in (".txt", ".json", ".jsonl")
         or bool({"labels", "metadata", "train"} & set(words.words(os.path.basename(path))))
@@ -78,7 +77,7 @@ def _is_elsewhere(path: str, inventory: Inventory, known: set[str]) -> bool:
     return (
         os.path.relpath(full, inventory.tree.root) not in known
         and path not in known
-        and os.path.isfile(full)
+        and inventory.tree.is_file(path)
     )
 
 
@@ -92,9 +91,7 @@ def _column_from_elsewhere(opened: Table, inventory: Inventory, known: set[str])
                 and "\0" not in cell
             ):
                 path = _written(opened, cell)
-                if _is_elsewhere(path, inventory, known) and decode.is_image_file(
-                    inventory.tree.path(path)
-                ):
+                if _is_elsewhere(path, inventory, known) and inventory.tree.is_image(path):
                     return column
     return None
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.runtime import lazy
-from pipeline.runtime.threads import in_threads_if_slow
 from pipeline.sources import spreadsheet
 from pipeline.sources.evidence.inventory import Inventory, objects, suffix_of
 from pipeline.sources.spreadsheet import Row, as_text
@@ -84,13 +83,13 @@ def open_tables(tree: Tree, file: str) -> list[Table]:
     """The tables in a file, or InputError."""
     path, suffix = tree.watch(file), suffix_of(file)
     if suffix == ".parquet":
-        return _parquet(file, path)
-    if os.path.getsize(path) > MAX_BYTES:
+        return _parquet(tree, file)
+    if tree.size(file) > MAX_BYTES:
         raise InputError(f"{path} is larger than 2 GiB, which is the limit for a table.")
     if suffix in _WORKBOOKS:
-        sheets = list(spreadsheet.rows_of_workbook(path))
+        sheets = list(spreadsheet.rows_of_workbook(tree.read(file), path))
         return [Table(file, rows, part=name * (len(sheets) > 1)) for name, rows in sheets]
-    text, encoding = spreadsheet.read_text(path)
+    text, encoding = spreadsheet.decoded(tree.read(file))
     if suffix not in (".json", ".jsonl", ".ndjson"):
         return [Table(file, spreadsheet.rows_of_text(text, path), encoding=encoding)]
     values = _json_values(text, path)
@@ -109,7 +108,7 @@ def of_sidecars(inventory: Inventory, files: Mapping[int, str]) -> Table:
         found = []
         for image in part:
             path = inventory.tree.watch(files[image])
-            text = spreadsheet.read_text(path)[0]
+            text = spreadsheet.decoded(inventory.tree.read(files[image]))[0]
             content: Any = (
                 text if suffix_of(path) != ".json" else next(iter(_json_values(text, path)), {})
             )
@@ -117,9 +116,10 @@ def of_sidecars(inventory: Inventory, files: Mapping[int, str]) -> Table:
             found.append({"": inventory.images[image], **fields})
         return found
 
-    images = sorted(files)
-    parts = (images[at : at + 256] for at in range(0, len(images), 256))
-    return _of_records(SIDECARS, itertools.chain.from_iterable(in_threads_if_slow(read, parts)))
+    images, volume = sorted(files), inventory.tree.volume
+    step = volume.FILES_A_TASK
+    parts = (images[at : at + step] for at in range(0, len(images), step))
+    return _of_records(SIDECARS, itertools.chain.from_iterable(volume.map(read, parts)))
 
 
 def flatten(record: Mapping[str, Any]) -> dict[str, str]:
@@ -188,10 +188,11 @@ def _of_records(file: str, records: Iterable[Any], part: str = "") -> Table:
     return Table(file, enumerate(rows, 1), list(places), part)
 
 
-def _parquet(file: str, path: str) -> list[Table]:
+def _parquet(tree: Tree, file: str) -> list[Table]:
     """Only one that holds no images: see `sources.parquet` for the others."""
+    path = tree.path(file)
     try:
-        opened = parquet.ParquetFile(path)
+        opened = parquet.ParquetFile(tree.volume.open(path) if tree.volume.ranges else path)
         if "binary" in str(opened.schema_arrow.types):
             return []
         records = (row for batch in opened.iter_batches(4096) for row in batch.to_pylist())

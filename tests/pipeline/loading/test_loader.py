@@ -6,7 +6,7 @@ from PIL import Image
 
 from pipeline.errors import InputError
 from pipeline.images import crops, jpeg
-from pipeline.loading import order, survey
+from pipeline.loading import survey
 from pipeline.loading.loader import Loader, Share
 from pipeline.loading.settings import InputSettings
 from pipeline.loading.workers import Workers
@@ -48,7 +48,7 @@ def test_resized_crops_show_what_pillow_shows(photos, channels):
     draws = randomness.uniform(0, randomness.Purpose.CROP, samples, crops.DRAWS)
     flips = randomness.uniform(0, randomness.Purpose.FLIP, samples)[:, 0] < 0.5
     errors = []
-    for sample, example in enumerate(order.examples(0, samples, 60)):
+    for sample, example in enumerate(randomness.permutation(0, 0, 60)[samples]):
         image = Image.open(photos / train.split.name(example)).convert(
             "RGB" if channels == 3 else "L"
         )

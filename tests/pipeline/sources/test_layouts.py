@@ -11,8 +11,10 @@ import pytest
 import tensorflow as tf
 
 from pipeline.errors import InputError
-from pipeline.sources import cached, datasets, imagenet, listing, records, tar_format, tfds
+from pipeline.sources import cached, datasets, imagenet, records, tar_format, tfds
 from pipeline.sources.settings import DataSettings
+from pipeline.storage import volume
+from pipeline.storage.windows import FileWindow
 from tests import layouts, support
 
 ALL = layouts.NAMED | layouts.NUMBERED
@@ -165,7 +167,7 @@ def test_an_index_is_reused_until_the_data_changes(tmp_path, monkeypatch):
     layouts.folders(tmp_path, layouts.splits())
     first = opened(tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr(listing, "Window")
+        patch.delattr(volume, "FileWindow")
         assert opened(tmp_path).fingerprint() == first.fingerprint()
     (tmp_path / first.train.name(0)).unlink()
     assert len(opened(tmp_path).train) == 14
@@ -220,7 +222,7 @@ def test_tar_members_are_those_that_tarfile_finds(seed, tmp_path):
         for n in range(30)
     ]
     path = support.write(tmp_path / "x.tar", layouts.tar(members, 1 + seed % 2))
-    with listing.Window(str(path)) as window, tarfile.open(path) as archive:
+    with FileWindow(str(path)) as window, tarfile.open(path) as archive:
         assert list(tar_format.members(window, 0, window.size)) == [
             (m.name, m.offset_data, m.size) for m in archive
         ]
@@ -243,7 +245,7 @@ def test_records_agree_with_tensorflow(tmp_path):
         tf.train.Example.FromString(x) for x in tf.data.TFRecordDataset(path).as_numpy_iterator()
     ]
     assert found == [tf.train.Example.FromString(layouts.example(**row)) for row in rows]
-    with listing.Window(str(path)) as window:
+    with FileWindow(str(path)) as window:
         assert [
             {k.decode(): records.values(window, v) for k, v in f.items()}
             for f in records.scan(window)

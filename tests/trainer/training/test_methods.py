@@ -1,6 +1,5 @@
 """What shortens a run, or regularises a long one."""
 
-import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,6 @@ import yaml
 import trainer
 from benchmarks import ours
 from pipeline.images import mixing
-from pipeline.loading import order
 from tests import support
 from trainer import evaluate
 from trainer.models.builder import build_model
@@ -79,13 +77,7 @@ def test_fast_learns_and_loses_nothing_when_its_blocks_join():
     assert max(losses[215], losses[220]) < max(losses[200], losses[205], losses[210]) + 0.05
 
 
-def test_repeats_cover_every_example_and_never_pair_copies():
-    for batch_size, repeats in itertools.product((2, 6, 8, 64), (2, 3, 5)):
-        shown = order.repeated(np.arange(50 * batch_size), batch_size, repeats)
-        counts = np.bincount(shown)
-        assert counts.min() >= 1 and counts.max() <= repeats and np.ptp(counts) <= 1
-        assert (shown[::2] != shown[1::2]).all()
-    assert np.bincount(order.repeated(np.arange(12), 12, 3)).tolist() == [3] * 4
+def test_copies_of_an_image_are_not_mixed():
     mix = mixing.draw(
         np.arange(4), np.array([7, 7, 1, 2]), 0, support.resolved(mixup=1).augmentation, 8
     )
