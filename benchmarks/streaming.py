@@ -110,7 +110,7 @@ def main(photos: str, work: Path) -> None:
                     options,
                     IMAGES,
                 )
-                return harness.call(environment, function, *arguments, **keys)  # type: ignore[arg-type]
+                return harness.call(environment, function, *arguments, **keys)
 
         for name in sys.argv[3:] or CONTENDERS:
             whole = run(name, epochs=EPOCHS)
