@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CUDA comes too where there is a card to use it.
 EXTRAS ?= dev,litert,onnx,s3$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
 
-.PHONY: train test test-slow test-gpu lint docs install constraints control-plane manifests
+.PHONY: train test test-slow test-gpu lint docs install constraints servers manifests
 
 train: install
 	$(BIN)/python -m trainer.main --strategy=mirrored $(ARGS)
@@ -44,10 +44,10 @@ constraints: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
 		--no-annotate pyproject.toml --output-file constraints.txt
 
-# etcd and Kubernetes from conda-forge, without which one test skips.
-control-plane:
-	test -x .kubernetes/bin/kube-apiserver || micromamba create --quiet --yes --prefix ./.kubernetes \
-		--channel conda-forge etcd 'kubernetes-server=1.34' 'kubernetes-client=1.34'
+# Kubernetes and an S3 server from conda-forge, without which some tests skip.
+servers:
+	test -x .servers/bin/weed || micromamba create --quiet --yes --prefix ./.servers \
+		--channel conda-forge etcd 'kubernetes=1.34' cni-plugins coredns seaweedfs
 
 # Each file's first line holds the command that prints it.
 manifests: install

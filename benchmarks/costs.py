@@ -40,8 +40,7 @@ def callback_costs(data: str) -> list[list[object]]:
     from trainer.training import schedule
 
     settings, plan, loader, stepping, start = run.settings, run.plan, run.loaders["train"], 0.0, 0
-    size = settings.preprocessing.image_size
-    for phase in schedule.phases(settings.schedule, settings.model.network, size, plan.steps):
+    for phase in schedule.phases(settings, plan.steps):
         batches = loader.iterate(loader.training(0, 2**40, phase.size))
         step = functools.partial(run.step, batches, phase.shallow)
         stepping, start = stepping + (phase.stop - start) * _second_call(step), phase.stop

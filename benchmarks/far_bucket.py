@@ -40,7 +40,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._send(_listing(found).encode())
         path = root / urllib.parse.unquote(url.path.removeprefix("/bucket/"))
         size, span = path.stat().st_size, re.findall(r"\d+", self.headers.get("Range", ""))
-        start, stop = (int(span[0]), min(int(span[1]) + 1, size)) if span else (0, size)
+        start, stop = int((span or [0])[0]), min(int((span[1:] or [size])[0]) + 1, size)
         self.send_response(206 if span else 200)
         self.send_header("Content-Length", str(stop - start))
         self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")

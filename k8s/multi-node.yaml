@@ -109,6 +109,7 @@ spec:
         - --learning_rate=0.4
         - --warmup=0.055
         - --join_timeout=1800
+        - --cache_limit=28672MiB
         env:
         - name: HOME
           value: /tmp
@@ -116,16 +117,23 @@ spec:
           value: /cache
         - name: TFDS_DATA_DIR
           value: /cache/tfds
+        - name: NCCL_DEBUG
+          value: WARN
+        - name: NCCL_SOCKET_NTHREADS
+          value: '4'
+        - name: NCCL_NSOCKS_PERTHREAD
+          value: '4'
         - name: TF_CONFIG
           value: '{"cluster": {"worker": ["resnet-0.resnet:2222", "resnet-1.resnet:2222", "resnet-2.resnet:2222", "resnet-3.resnet:2222"]}}'
         resources:
           requests:
-            cpu: '64'
-            ephemeral-storage: 204800Mi
-            memory: 196608Mi
+            cpu: '56'
+            memory: '196608Mi'
+            ephemeral-storage: '36864Mi'
             nvidia.com/gpu: 8
           limits:
-            memory: 196608Mi
+            memory: '196608Mi'
+            ephemeral-storage: '36864Mi'
             nvidia.com/gpu: 8
         volumeMounts:
         - name: cache

@@ -67,6 +67,7 @@ spec:
         - --config=imagenet
         - --data=gs://my-bucket/imagenet
         - --model_dir=gs://my-bucket/runs/one-node
+        - --cache_limit=28672MiB
         env:
         - name: HOME
           value: /tmp
@@ -74,14 +75,21 @@ spec:
           value: /cache
         - name: TFDS_DATA_DIR
           value: /cache/tfds
+        - name: NCCL_DEBUG
+          value: WARN
+        - name: NCCL_SOCKET_NTHREADS
+          value: '4'
+        - name: NCCL_NSOCKS_PERTHREAD
+          value: '4'
         resources:
           requests:
-            cpu: '64'
-            ephemeral-storage: 204800Mi
-            memory: 196608Mi
+            cpu: '56'
+            memory: '196608Mi'
+            ephemeral-storage: '36864Mi'
             nvidia.com/gpu: 8
           limits:
-            memory: 196608Mi
+            memory: '196608Mi'
+            ephemeral-storage: '36864Mi'
             nvidia.com/gpu: 8
         volumeMounts:
         - name: cache

@@ -1,4 +1,4 @@
-# python -m trainer.launch --image=resnet-trainer:latest --name=resnet-prepare --job=prepare --cpus=32 --memory_gb=32 --cache_gb=250 -- --data=gs://my-bucket/ilsvrc2012 --output=gs://my-bucket/imagenet
+# python -m trainer.launch --image=resnet-trainer:latest --name=resnet-prepare --job=prepare --cpus=32 --memory_gb=32 -- --data=gs://my-bucket/ilsvrc2012 --output=gs://my-bucket/imagenet
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -66,6 +66,7 @@ spec:
         args:
         - --data=gs://my-bucket/ilsvrc2012
         - --output=gs://my-bucket/imagenet
+        - --cache_limit=28672MiB
         env:
         - name: HOME
           value: /tmp
@@ -78,10 +79,11 @@ spec:
         resources:
           requests:
             cpu: '32'
-            ephemeral-storage: 256000Mi
-            memory: 32768Mi
+            memory: '32768Mi'
+            ephemeral-storage: '36864Mi'
           limits:
-            memory: 32768Mi
+            memory: '32768Mi'
+            ephemeral-storage: '36864Mi'
         volumeMounts:
         - name: cache
           mountPath: /cache

@@ -42,7 +42,7 @@ spec:
         command:
         - python
         - -m
-        - tensorboard.main
+        - trainer.tensorboard
         args:
         - --logdir=gs://my-bucket/runs
         - --host=127.0.0.1
@@ -58,11 +58,12 @@ spec:
           value: '-1'
         resources:
           requests:
-            cpu: '1'
-            ephemeral-storage: 1024Mi
-            memory: 4096Mi
+            cpu: '0.25'
+            memory: '2048Mi'
+            ephemeral-storage: '1024Mi'
           limits:
-            memory: 4096Mi
+            memory: '2048Mi'
+            ephemeral-storage: '1024Mi'
         volumeMounts:
         - name: cache
           mountPath: /cache

@@ -15,7 +15,7 @@ from gcp_storage_emulator.server import create_server
 
 from tests import support
 
-WEED = support.ROOT / ".kubernetes" / "bin" / "weed"
+WEED = support.SERVERS / "bin" / "weed"
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "only-for-this-server"}
 
 

@@ -1,7 +1,8 @@
-"""A real Kubernetes control plane on loopback, from the programs of `make control-plane`."""
+"""A real Kubernetes control plane on loopback, from the programs of `make servers`."""
 
 import contextlib
 import json
+import re
 import secrets
 import subprocess
 
@@ -11,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from tests import support
 from tests.bucket import free_port
 
-PROGRAMS = support.ROOT / ".kubernetes" / "bin"
+PROGRAMS = support.SERVERS / "bin"
 
 
 class ControlPlane:
@@ -31,6 +32,22 @@ class ControlPlane:
 
     def get(self, *words):
         return json.loads(self.kubectl("get", "--output=json", *words).stdout)
+
+    def create(self, kind, name, **fields):
+        content = {"apiVersion": "v1", "kind": kind, **fields}
+        content["metadata"] = {"name": name} | fields.get("metadata", {})
+        self.kubectl("create", "--filename=-", input=json.dumps(content))
+
+    def add_volume(self, name, path):
+        """A claim that all nodes can mount."""
+        common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        size = {"storage": "1Gi"}
+        self.create(
+            "PersistentVolume",
+            name,
+            spec=common | {"capacity": size, "hostPath": {"path": str(path)}},
+        )
+        self.create("PersistentVolumeClaim", name, spec=common | {"resources": {"requests": size}})
 
     def outcome(self, job):
         """The reason that the Job gives for having ended, or None."""
@@ -84,9 +101,12 @@ def start(folder):
         f"--service-account-signing-key-file={key}",
         f"--service-account-issuer=https://{api}",
         "--service-cluster-ip-range=127.9.0.0/24",
+        "--kubelet-preferred-address-types=InternalIP",
+        "--disable-admission-plugins=TaintNodesByCondition",  # No controller would lift its taint.
     ]
-    manager = [f"--kubeconfig={plane.config}", "--leader-elect=false", "--secure-port=0"]
-    manager += ["--controllers=job,serviceaccount,garbagecollector,deployment,replicaset"]
+    client_flags = [f"--kubeconfig={plane.config}", "--leader-elect=false", "--secure-port=0"]
+    controllers = "job,serviceaccount,garbagecollector,deployment,replicaset,endpointslice"
+    manager = [*client_flags, f"--controllers={controllers},persistentvolume-binder"]
     with (
         running(folder, "etcd", *etcd) as first,
         running(folder, "kube-apiserver", *server) as second,
@@ -97,5 +117,14 @@ def start(folder):
             second,
             pause=1,
         )
-        with running(folder, "kube-controller-manager", *manager):
+        with (
+            running(folder, "kube-controller-manager", *manager),
+            running(folder, "kube-scheduler", *client_flags),
+        ):
             yield plane
+
+
+def chief_selector(job):
+    """That by which the how-to has `kubectl logs` reach the chief."""
+    text = (support.ROOT / "docs/how-to/cluster.md").read_text()
+    return re.search(r"kubectl logs [^`]*?(--selector=\S+)", text)[1].replace("=resnet", f"={job}")

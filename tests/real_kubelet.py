@@ -2,10 +2,10 @@
 
     sudo .venv/bin/python -m tests.real_kubelet
 
-It needs `make control-plane`, conda-forge's kubernetes-node in the same folder, and Debian's
-containerd, runc and buildah. It is part of `make test-slow`. Everything runs in private mount, PID
-and network namespaces. The image holds this Python, not the Dockerfile's base; the pods use the
-node's network, and are placed without a scheduler.
+It needs `make servers`, and Debian's containerd, runc, buildah and iproute2. It is part of
+`make test-slow`. Everything runs in private mount, PID and network namespaces. The pods have a
+network of their own, and find each other through CoreDNS. The image holds this Python, and not the
+Dockerfile's base.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ import yaml
 
 from tests import control_plane, support, workers
 from trainer import launch
-from trainer.jobs import manifests
+from trainer.jobs.settings import VOLUME_PATH
 
 IMAGE, SANDBOX = "localhost/trainer:test", "localhost/sandbox:test"
 # The kubelet sets these for the whole machine, unless it finds them set.
@@ -43,7 +43,26 @@ sandbox_image = "{sandbox}"
 restrict_oom_score_adj = true
 disable_apparmor = true
 disable_hugetlb_controller = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "{plugins}"
+conf_dir = "{work}/cni"
 """
+NODE = "10.213.0.1"  # The gateway of the pods' network, which exists only in the namespace.
+NETWORK = {
+    "cniVersion": "1.0.0",
+    "name": "pods",
+    "plugins": [
+        {
+            "type": "ptp",
+            "ipam": {
+                "type": "host-local",
+                "subnet": "10.213.0.0/24",
+                "routes": [{"dst": "0.0.0.0/0"}],
+            },
+        }
+    ],
+}
+COREFILE = ".:53 {{\n kubernetes cluster.local {{\n  kubeconfig {config} x\n }}\n}}\n"
 
 
 def run(*words):
@@ -54,6 +73,7 @@ def run(*words):
 
 def isolate(work):
     run("ip", "link", "set", "lo", "up")
+    run("ip", "address", "add", f"{NODE}/32", "dev", "lo")
     for folder in ("/run", "/var/log", "/var/lib"):
         run("mount", "-t", "tmpfs", "none", folder)
     for name, value in SYSCTLS.items():
@@ -112,33 +132,34 @@ def build_images(work):
     run("ctr", "--namespace=k8s.io", "images", "tag", IMAGE, SANDBOX)
 
 
-def apply(plane, name, volume):
-    settings = workers.AUGMENTED | {
-        "steps": 300,
-        "model": "resnet20",
-        "batch_size": 4,
-        "eval_freq": 0,
-    }
-    flags = support.tiny_flags("sample", model_dir=f"{manifests.VOLUME_PATH}/{name}", **settings)
+def apply(plane, name):
+    """The manifests, as they are printed. The recipe travels with them."""
+    settings = workers.AUGMENTED | {"steps": 300, "model": "resnet20", "batch_size": 4}
+    Path("recipe.yaml").write_text(yaml.safe_dump(settings | {"data": "sample", "image_size": 16}))
+    flags = ["--config=recipe.yaml", f"--model_dir={VOLUME_PATH}/{name}", "--log_steps=1"]
+    flags += ["--eval_freq=0", "--histogram_freq=0", "--nosync_bn"]
     size = {"workers": 2, "gpus": 0, "cpus": 0.5, "memory_gb": 4, "cache_gb": 1}
-    *rest, job = yaml.safe_load_all(
-        support.printed(launch, *flags, image=IMAGE, name=name, volume="v", **size)
+    text = support.printed(
+        launch, *flags, image=IMAGE, name=name, volume="v", secret="keys", **size
     )
-    pod = job["spec"]["template"]["spec"]
-    pod |= {"nodeName": "node", "hostNetwork": True}
-    pod["volumes"][-1] = {"name": "volume", "hostPath": {"path": str(volume)}}
-    addresses = {"cluster": {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}}
-    pod["containers"][0]["env"][-1]["value"] = json.dumps(addresses)
-    plane.kubectl("apply", "--filename=-", input=yaml.safe_dump_all([*rest, job]))
+    plane.kubectl("apply", "--filename=-", input=text)
 
 
 def main(work):
     isolate(work)
-    (work / "containerd.toml").write_text(CONTAINERD.format(work=work, sandbox=SANDBOX))
+    (work / "containerd.toml").write_text(
+        CONTAINERD.format(work=work, sandbox=SANDBOX, plugins=support.SERVERS / "lib/cni")
+    )
+    support.write(work / "cni/pods.conflist", json.dumps(NETWORK).encode())
     kubelet = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
-        "address": "127.0.0.1",
+        "address": NODE,
+        "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "clusterDNS": [NODE],
+        "clusterDomain": "cluster.local",
+        "resolvConf": "",
         "cgroupsPerQOS": False,
         "enforceNodeAllocatable": [],
         "failSwapOn": False,
@@ -162,27 +183,35 @@ def main(work):
             f"--config={work}/kubelet.json",
             f"--kubeconfig={plane.config}",
             f"--root-dir={work}/kubelet",
+            f"--node-ip={NODE}",
         ]
+        (work / "Corefile").write_text(COREFILE.format(config=plane.config))
+        dns = stack.enter_context(control_plane.running(work, "coredns", f"-conf={work}/Corefile"))
+        plane.add_volume("v", volume)
+        plane.create("Secret", "keys", stringData={"TOKEN": "only for this test"})
         node = stack.enter_context(
             control_plane.running(work, "kubelet", *flags, "--hostname-override=node")
         )
 
         def wait(condition):
-            support.wait_for(condition, runtime, node, timeout=600, pause=1)
+            support.wait_for(condition, runtime, node, dns, timeout=600, pause=1)
 
-        apply(plane, "unbroken", volume)
+        apply(plane, "unbroken")
         wait(lambda: plane.outcome("unbroken"))
-        apply(plane, "broken", volume)
+        apply(plane, "broken")
         wait(lambda: workers.logged("broken") or plane.outcome("broken"))
-        survivor, victim = sorted(
+        _, victim = sorted(
             p["metadata"]["name"] for p in plane.get("pods", "--selector=job-name=broken")["items"]
         )
         plane.kubectl("delete", "pod", victim, "--wait=false")
         wait(lambda: plane.outcome("broken"))
         print(plane.kubectl("get", "jobs,pods").stdout)
         print(
-            *(path.read_text() for path in Path("/var/log/pods").glob(f"*{survivor}*/main/*.log"))
+            said := plane.kubectl(
+                "logs", "--tail=-1", control_plane.chief_selector("broken")
+            ).stdout
         )
+        assert "Worker 0 of 2" in said and "Resuming from step" in said
         assert plane.outcome("broken") == "CompletionsReached"
         assert workers.result("broken") == workers.result("unbroken")
         print("The Job completed with the unbroken run's weights.")

@@ -9,7 +9,7 @@ from trainer.config.settings import GROUPS
 from trainer.inference.exporting import ExportSettings
 from trainer.inference.prediction import PredictSettings
 from trainer.inference.scoring import EvaluateSettings
-from trainer.jobs.manifests import Launch
+from trainer.jobs.settings import Launch
 from trainer.study.plan import StudySettings
 
 OTHERS = {
@@ -27,8 +27,8 @@ INTRODUCTION = """# Settings
 
 ## `trainer.main`
 
-Every setting but `config` is also a key in a YAML recipe, and a field of `trainer.Config`. A run
-that has begun may change only those that the last column marks.
+Every setting but `config` and `dry_run` is also a key in a YAML recipe, and a field of
+`trainer.Config`. A run that has begun may change only those that the last column marks.
 """
 
 

@@ -25,6 +25,7 @@ from trainer.config.settings import GROUPS
 from trainer.training.request import Request
 
 ROOT = Path(__file__).parent.parent
+SERVERS = ROOT / ".servers"  # From `make servers`.
 CLASSES = ("Bag", "Sneaker", "Trouser")
 TINY = Network(Stem(3, 8, 2, max_pool=False), (Stage(1, 8, 1), Stage(1, 16, 2)))
 DEEPER = Network(TINY.stem, (Stage(2, 8, 1), Stage(2, 16, 2)))

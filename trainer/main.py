@@ -12,15 +12,21 @@ from pipeline.runtime import command
 from pipeline.runtime.schema import Values
 from trainer import load_config, train
 from trainer.config.recipes import FLAGS, recipe_of
+from trainer.training.api import plan
 
 COMMON = (
     *("data", "config", "weights", "model", "model_dir", "epochs"),
-    *("batch_size", "learning_rate", "image_size", "holdout", "strategy", "seed"),
+    *("batch_size", "learning_rate", "image_size", "holdout", "strategy", "seed", "dry_run"),
 )
 
 
 def main(given: Values) -> None:
-    train(load_config(recipe_of(given), **given))
+    is_dry = given.pop("dry_run", False)
+    config = load_config(recipe_of(given), **given)
+    if is_dry:
+        print(plan(config))
+    else:
+        train(config)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from absl import flags
 
@@ -16,7 +17,8 @@ def parse(groups: Sequence[type], words: list[str], takes_arguments: bool = Fals
     values.set_gnu_getopt()
     flags.DEFINE_bool("help", None, "Show the help.", values, short_name="h")
     for name, field in schema.fields(*groups).items():
-        define = flags.DEFINE_bool if field.type is bool else flags.DEFINE_string
+        define: Any = flags.DEFINE_bool if field.type is bool else flags.DEFINE_string
+        define = flags.DEFINE_multi_string if field.metadata.get("repeats") else define
         define(name, None, field.metadata["doc"], values)
     try:
         extra = values(["", *words])[1:]

@@ -13,12 +13,13 @@ import psutil
 from pipeline.runtime import streams
 
 CGROUP = Path("/sys/fs/cgroup")
-_FOR_GPUS = {
-    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Or TensorFlow takes all memory, and leaves NCCL none.
+NCCL = {
     "NCCL_DEBUG": "WARN",  # Or NCCL says nothing of its errors.
     "NCCL_SOCKET_NTHREADS": "4",  # Over plain TCP, one socket does not fill a fast link.
     "NCCL_NSOCKS_PERTHREAD": "4",
 }
+# Without growth, TensorFlow takes all memory, and leaves NCCL none.
+_FOR_GPUS = NCCL | {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 
 def cores() -> int:

@@ -44,6 +44,12 @@ def optional(empty: object, doc: str, *, resumable: bool = False, **bounds: floa
     return _field(empty, True, doc, resumable, bounds)
 
 
+def repeated(doc: str) -> Any:
+    """A field of texts, whose flag may be given several times."""
+    field = optional((), f"{doc} It may be given several times.")
+    return dataclasses.field(default=(), metadata=field.metadata | {"repeats": True})
+
+
 def derived(doc: str, *, resumable: bool = False, **bounds: float) -> Any:
     """A field that may be left open, and is then worked out before its group is built."""
     return _field(dataclasses.MISSING, True, doc, resumable, bounds)

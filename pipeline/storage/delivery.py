@@ -20,12 +20,8 @@ def into(url: str) -> Iterator[Path]:
     A place that cannot be written is refused before the work begins.
     """
     target = store.open_store(url)
-    try:
-        if not store.is_remote(url):
-            Path(target.url).mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=target.url).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to {target.url}: {error.strerror}.") from None
+    if not store.is_remote(url):
+        files.check_writable(Path(target.url))
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
         # The outermost go last: a server takes `saved_model.pb` to mean that the rest is there.

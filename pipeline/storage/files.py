@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -71,3 +72,12 @@ def claim(folder: Path, doing: str, flag: str) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
         yield
+
+
+def check_writable(folder: Path) -> None:
+    """Refuses a folder that could not be made or written to, and leaves nothing behind."""
+    try:
+        nearest = next(filter(Path.exists, (folder, *folder.parents)))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None

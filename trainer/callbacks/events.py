@@ -25,15 +25,16 @@ BINS = 64
 
 
 class EventFile:
-    """One event file, which supersedes what earlier ones hold from `first_step` on."""
+    """Events that supersede what earlier files hold from `first_step` on.
 
-    def __init__(self, folder: Path, first_step: int) -> None:
+    They go on in a new file whenever one has `most_bytes`.
+    """
+
+    def __init__(self, folder: Path, first_step: int, most_bytes: int) -> None:
         with files.writing(folder):
             folder.mkdir(exist_ok=True)
-        # Readers take the files in the order of their names.
-        self.path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        self._writer, self._lock = tf.io.TFRecordWriter(str(self.path)), threading.Lock()
-        self._write(0, file_version="brain.Event:2")
+        self._folder, self._most_bytes, self._lock = folder, most_bytes, threading.RLock()
+        self._begin()
         self._write(first_step, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, group: str, values: Mapping[str, float]) -> None:
@@ -63,6 +64,12 @@ class EventFile:
     def close(self) -> None:
         self._writer.close()
 
+    def _begin(self) -> None:
+        # Readers take the files in the order of their names.
+        self.path = self._folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._writer, self._bytes = tf.io.TFRecordWriter(str(self.path)), 0
+        self._write(0, file_version="brain.Event:2")
+
     def _summary(self, step: int, values: list[dict[str, object]]) -> None:
         self._write(step, summary=Summary(value=[Summary.Value(**value) for value in values]))
 
@@ -70,6 +77,10 @@ class EventFile:
         event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
         try:
             with self._lock:
+                if self._bytes >= self._most_bytes:
+                    self._writer.close()
+                    self._begin()
+                self._bytes += len(event)
                 self._writer.write(event)
                 self._writer.flush()
         except tf.errors.OpError as error:

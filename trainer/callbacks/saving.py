@@ -1,6 +1,7 @@
 """Saves by step, by time and at the end, keeps the best weights, and saves before a stop."""
 
 import time
+from collections.abc import Collection
 
 from pipeline.errors import Stopped
 from trainer.callbacks.callback import Callback, RunView, Stop, Validated
@@ -9,7 +10,10 @@ from trainer.runs.checkpoint import BEST, Checkpoints
 
 
 class Saving(Callback):
-    def __init__(self, checkpoints: Checkpoints, team: Team) -> None:
+    """It also saves at the `ends` of phases: no stop is heard while the next is being compiled."""
+
+    def __init__(self, checkpoints: Checkpoints, team: Team, ends: Collection[int]) -> None:
+        self.ends = ends
         self.checkpoints, self.team, self.last = checkpoints, team, time.monotonic()
 
     def on_start(self, run: RunView) -> Stop | None:
@@ -23,7 +27,7 @@ class Saving(Callback):
             run.settings.logging.checkpoint_seconds,
         )
         if (
-            run.ended
+            run.step in self.ends
             or (steps and run.step % steps == 0)
             or 0 < seconds <= time.monotonic() - self.last
         ):

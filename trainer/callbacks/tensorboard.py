@@ -20,7 +20,9 @@ GRID_IMAGES = 16
 class TensorBoard(Callback):
     def __init__(self, folder: RunFolder, first_step: int, model: Model, loader: Loader) -> None:
         self.folder, self.model, self.loader = folder, model, loader
-        self.events = EventFile(folder.path / "tensorboard", first_step and first_step + 1)
+        self.events = EventFile(
+            folder.path / "tensorboard", first_step and first_step + 1, folder.EVENT_FILE_BYTES
+        )
         self._thread = ThreadPoolExecutor(1, "histograms")
         self._writing: Future[None] | None = None
 

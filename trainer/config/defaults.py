@@ -226,13 +226,18 @@ def _network(values: Values) -> Network:
     return networks.find(recipes.load_model(values["model"]))
 
 
+def refuse_contradictions(values: Values) -> None:
+    """Those that show without the data and the devices."""
+    if values.get("xla") and values.get("sync_bn"):
+        raise InputError("XLA cannot compile the all-reduce inside sync_bn. Pass --noxla.")
+    if values.get("freeze") and not values.get("weights"):
+        raise InputError("--freeze keeps trained weights as they are, so it needs --weights.")
+    if len(values.get("resize_at", ())) > 8:
+        raise InputError("resize_at takes at most 8 values, since each size is compiled anew.")
+
+
 def _checked(settings: Settings) -> Settings:
     model, size = settings.model, settings.preprocessing.image_size
-    if model.xla and model.sync_bn:
-        raise InputError("XLA cannot compile the all-reduce inside sync_bn. Pass --noxla.")
-    if model.freeze and not model.weights:
-        raise InputError("--freeze keeps trained weights as they are, so it needs --weights.")
-    if len(settings.schedule.resize_at) > 8:
-        raise InputError("resize_at takes at most 8 values, since each size is compiled anew.")
+    refuse_contradictions(settings.plain())
     networks.check_size(model.network, size, settings.schedule.test_size or size)
     return settings

@@ -8,7 +8,7 @@ import yaml
 
 from pipeline.errors import InputError
 from pipeline.runtime import schema
-from pipeline.runtime.schema import Values, optional
+from pipeline.runtime.schema import Values, optional, setting
 from trainer.config.networks import NETWORKS, Network
 from trainer.config.settings import GROUPS, Config
 
@@ -25,23 +25,23 @@ def names() -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeFlag:
-    """The recipe."""
+class CommandFlags:
+    """The recipe, and whether to train."""
 
     config: str = optional("", f"A YAML file of settings, or one of: {', '.join(names())}.")
+    dry_run: bool = setting(
+        False, "Check the data, settings, memory and write access, print the plan, and stop."
+    )
 
 
-FLAGS = (RecipeFlag, *GROUPS)  # Of `trainer.main`.
+FLAGS = (CommandFlags, *GROUPS)  # Of `trainer.main`.
 
 
 def load_config(recipe: str | Path | None = None, **overrides: object) -> Config:
     """The defaults, then a recipe's name or file, then `overrides`."""
     values: Values = {}
     if recipe is not None:
-        path = FOLDER / f"{recipe}.yaml" if recipe in names() else Path(recipe).expanduser()
-        if not path.exists():
-            hint = "" if path.suffix else schema.suggest(recipe, names())
-            raise InputError(f"The recipe {recipe} does not exist. {hint}".strip())
+        path = require(recipe)
         values = {"model_dir": f"runs/{path.stem}"} | read_yaml(path)
     if "epochs" in overrides or "steps" in overrides:
         values |= {"epochs": None, "steps": None}
@@ -56,6 +56,15 @@ def load_config(recipe: str | Path | None = None, **overrides: object) -> Config
     if "model" in values:
         values["model"] = load_model(values["model"])
     return Config(**values)
+
+
+def require(recipe: str | Path) -> Path:
+    """The file of a recipe's name or path."""
+    path = FOLDER / f"{recipe}.yaml" if recipe in names() else Path(recipe).expanduser()
+    if not path.exists():
+        hint = "" if path.suffix else schema.suggest(recipe, names())
+        raise InputError(f"The recipe {recipe} does not exist. {hint}".strip())
+    return path
 
 
 def shipped(name: str) -> Values:

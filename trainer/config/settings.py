@@ -226,7 +226,8 @@ class LoggingSettings:
     """The run folder, logs and checkpoints."""
 
     model_dir: str = derived(
-        "The run's folder, or gs://BUCKET/PATH. By default runs/<recipe>.", resumable=True
+        "The run's folder, which may be in gs:// or s3://. By default runs/<recipe>.",
+        resumable=True,
     )
     log_steps: int = derived(
         "Steps between logged lines. By default a hundredth of the run, up to 100.",

@@ -1,4 +1,4 @@
-"""Who the workers are, from TF_CONFIG and a Kubernetes Indexed Job, and how they first meet."""
+"""Who the workers are, from TF_CONFIG or from Slurm, and how they first meet."""
 
 import contextlib
 import ipaddress
@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from pipeline.errors import Failure, InputError
+from trainer.distributed import slurm
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,23 @@ class Cluster:
         return host.strip("[]"), int(port)
 
 
-def discover() -> Cluster:
+def discover(strategy: str = "auto") -> Cluster:
+    """TF_CONFIG wins over Slurm. Call it before TensorFlow starts."""
+    slurm.keep_to_own_gpus()
+    found, told_by = _from_tf_config(), "TF_CONFIG"
+    if not os.environ.get("TF_CONFIG") and (tasks := slurm.tasks())[0]:
+        found, told_by = Cluster(tuple(tasks[0]), tasks[1]), "srun"
+    if strategy == "multi_worker" and not found:
+        raise InputError(
+            "--strategy=multi_worker found no cluster. Set TF_CONFIG, or start the workers with "
+            "srun. For this machine alone, pass --strategy=mirrored."
+        )
+    if strategy == "one_device" and found and found.size > 1:
+        raise InputError(f"{told_by} names several workers, so leave out --strategy=one_device.")
+    return found or Cluster()
+
+
+def _from_tf_config() -> Cluster | None:
     """In an Indexed Job, TF_CONFIG needs no `task`: JOB_COMPLETION_INDEX stands in for it."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
@@ -49,7 +66,7 @@ def discover() -> Cluster:
         if others := (set(jobs) | {task.get("type", "worker")}) - {"chief", "worker"}:
             raise ValueError(f"only chief and worker tasks are used, not {', '.join(others)}")
         if len(chiefs + workers) <= 1:
-            return Cluster()
+            return Cluster() if chiefs + workers else None
         index = int(task["index"] if task else os.environ["JOB_COMPLETION_INDEX"])
         cluster = Cluster((*chiefs, *workers), index + len(chiefs) * (task.get("type") != "chief"))
         if len({cluster.endpoint(worker) for worker in range(cluster.size)}) < cluster.size:

@@ -87,8 +87,6 @@ def set_up(settings: DeviceSettings, cluster: Cluster = Cluster()) -> Devices:  
     """Must run before TensorFlow's first operation, which fixes the list of devices."""
     gpus = _cards()
     if cluster.size > 1:
-        if settings.strategy == "one_device":
-            raise InputError("TF_CONFIG names several workers, so leave out --strategy=one_device.")
         kind = f"multi_worker, {cluster.size} workers"
         strategy = _multi_worker(cluster, len(gpus), settings)
     else:

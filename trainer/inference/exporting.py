@@ -42,7 +42,7 @@ class ExportSettings(WeightsSettings):
     format: str = optional(
         "", f"One of: {', '.join(FORMATS)}. By default by the end of --output, else saved_model."
     )
-    output: str = optional("", "The file, or for saved_model the folder. May be gs://.")
+    output: str = optional("", "The file, or for saved_model the folder. It may be in a bucket.")
 
 
 def export(settings: ExportSettings) -> tuple[str, str]:

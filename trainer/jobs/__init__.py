@@ -1,1 +1,1 @@
-"""Running on a cluster: Kubernetes manifests, and the supervisor inside a pod."""
+"""Running on a cluster: Kubernetes manifests, Slurm scripts, and the supervisor inside a pod."""

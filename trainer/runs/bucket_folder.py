@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from pipeline.errors import Failure, InputError, Stopped
 from pipeline.runtime import command
+from pipeline.runtime.threads import in_threads
 from pipeline.storage import cache, files, retry, staging, store
 from pipeline.storage.cache import CacheSettings
 from trainer.runs.checkpoint import KEEP
@@ -20,18 +21,34 @@ log = logging.getLogger(__name__)
 
 SYNC_SECONDS = 10.0
 BEAT_SECONDS = 4.0
+REPLACED_BYTES_A_SECOND = 20_000  # For each file that grows.
 _OWNER = ".owner"
 _UNSENT = ".unsent"  # Marks a local copy whose last upload has not ended well.
 _LATE = ("checkpoints/", "result.json")
 
 
 class BucketFolder(RunFolder):
-    """An object appears whole or not at all, so a checkpoint counts only once it is complete."""
+    """An object appears whole or not at all, so a checkpoint counts only once it is complete.
+
+    A bucket may bill for each version of an object that it has replaced. So files that grow are
+    kept small, and the larger they are, the less often they go up between checkpoints.
+    """
+
+    EVENT_FILE_BYTES = 2**20
 
     def __init__(self, url: str, settings: CacheSettings) -> None:
         super().__init__(url, cache.place(settings, "runs", url))
         self._token = uuid.uuid4().hex
         self._uploaded: dict[str, tuple[int, int, int]] = {}
+        self._due: dict[str, float] = {}  # When a file that grows may next go up.
+
+    def has_saved(self) -> bool:
+        return any(found.name.startswith("checkpoints/step-") for found in self.store.objects())
+
+    def check_writable(self) -> None:
+        super().check_writable()
+        self.store.write(name := f".check-{self._token}", b"")
+        self.store.delete(name)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -51,7 +68,7 @@ class BucketFolder(RunFolder):
             if not (is_unsent and self._take_up_unsent()):
                 self._download()
             stack.callback(self._upload_all)  # A stop or a result is only as good as its upload.
-            stack.enter_context(self._repeating(self._sync, SYNC_SECONDS))
+            stack.enter_context(self._repeating(lambda: self._sync(False), SYNC_SECONDS))
             yield
 
     def note(self, **entries: object) -> None:
@@ -165,14 +182,30 @@ class BucketFolder(RunFolder):
                 )
         return found
 
-    def _sync(self) -> None:
+    def _sync(self, everything: bool = True) -> None:
         """The record goes first, logs before the checkpoint that covers them, deletions last."""
         late = {name: state for name, state in self._local().items() if name.startswith(_LATE)}
         early = {name: state for name, state in self._local().items() if not name.startswith(_LATE)}
-        for name in [*sorted(early, key=lambda name: name != "run.json"), *sorted(late)]:
-            if self._uploaded.get(name) != (state := (early | late)[name]):
-                with contextlib.suppress(FileNotFoundError):  # A newer checkpoint has replaced it.
-                    self._upload(name, state)
+        states = early | late
+        changed = {name for name, state in states.items() if self._uploaded.get(name) != state}
+        if not (everything or changed & late.keys()):
+            changed = {name for name in changed if self._due.get(name, 0) <= time.monotonic()}
+
+        def upload(name: str) -> None:
+            with contextlib.suppress(FileNotFoundError):  # A newer checkpoint has replaced it.
+                self._upload(name, states[name])
+
+        steps = sorted(name for name in changed if name.startswith("checkpoints/step-"))
+        rest = changed - {"run.json", "result.json", *steps}
+        # A Spot node has 15 seconds, so what can goes at once, and the newest checkpoint soonest.
+        for names in (
+            changed & {"run.json"},
+            rest,
+            steps[-1:],
+            steps[:-1],
+            changed & {"result.json"},
+        ):
+            list(in_threads(upload, names))
         # The oldest make way only for newer ones that have arrived.
         saved = sorted(name for name in self._uploaded if name.startswith("checkpoints/step-"))
         for name in set(saved[:-KEEP]) - set(late):
@@ -183,6 +216,7 @@ class BucketFolder(RunFolder):
         inode, size, _ = self._uploaded.get(name, (None, 0, 0))
         if name in LOGS or name.startswith("tensorboard/"):
             self.store.append(self.path / name, name, size if inode == state[0] else 0, state[1])
+            self._due[name] = time.monotonic() + state[1] / REPLACED_BYTES_A_SECOND
         else:
             self.store.upload(self.path / name, name)
         self._uploaded[name] = state

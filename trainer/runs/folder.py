@@ -33,6 +33,8 @@ def is_record(content: object) -> bool:
 class RunFolder:
     """`run.json` records which run a folder belongs to: its settings and its data."""
 
+    EVENT_FILE_BYTES = 2**40  # After which TensorBoard's events go on in another file.
+
     def __init__(self, url: str, path: Path | None = None) -> None:
         """It is read from `url`. It is written in `path`, if that is another place."""
         self.url, self.store, self.path = url, store.open_store(url), path or Path(url)
@@ -58,7 +60,14 @@ class RunFolder:
             return {}
         if record["format"] > FORMAT:
             raise InputError(f"{self.url} was written by a newer release. Upgrade to open it.")
-        return record if self.result() or self.checkpoints.paths() else {}
+        return record if self.result() or self.has_saved() else {}
+
+    def has_saved(self) -> bool:
+        return bool(self.checkpoints.paths())
+
+    def check_writable(self) -> None:
+        """It leaves nothing behind."""
+        files.check_writable(self.path)
 
     def claim(self) -> AbstractContextManager[None]:
         """Keeps other processes out while this one writes."""

@@ -9,6 +9,7 @@ from trainer.config.settings import GROUPS, Config
 
 # Importing `trainer` stays quick, for `--help` and for the supervisor.
 startup, request = lazy.Module("trainer.training.startup"), lazy.Module("trainer.training.request")
+dry_run = lazy.Module("trainer.training.dry_run")
 
 
 def train(
@@ -26,6 +27,11 @@ def train(
     arrays = _named_arrays(data, validation_data)
     given = schema.plain(config) | ({} if arrays is None else {"data": None})
     return startup.start(request.Request(schema.check(GROUPS, given), arrays))
+
+
+def plan(config: Config) -> str:
+    """What `--dry_run` prints."""
+    return dry_run.plan(request.Request(schema.check(GROUPS, schema.plain(config))))
 
 
 def _named_arrays(data: Any, validation: Any) -> dict[str, Any] | None:

@@ -41,7 +41,7 @@ from trainer.runs.division import Division
 from trainer.runs.folder import RunFolder
 from trainer.tasks.known import TASKS
 from trainer.tasks.task import Scores, Task
-from trainer.training import memory
+from trainer.training import memory, schedule
 from trainer.training.feed import feed
 from trainer.training.loop import run_loop
 from trainer.training.run import Run
@@ -70,7 +70,7 @@ def train(
     with _explaining_errors(team, settings), contextlib.ExitStack() as stack:
         replicas = devices.set_up(settings.devices, team.cluster)
         run = assemble(settings, division.dataset, replicas, stack, trained, team.largest)
-        log.info(_headline(run.settings, division.dataset, replicas))
+        log.info(headline(run.settings, division.dataset, replicas.description))
         _resume(run, folder, team)
         _share_faults(run, team)
         team.defer_signals()
@@ -101,10 +101,8 @@ def assemble(
     largest: Callable[[int], int] = int,
 ) -> Run:
     """A run at step 0. `stack` takes charge of the loaders. `largest` asks the other workers."""
-    task, schedule, own = TASKS[dataset.task].of(dataset), settings.schedule, settings.preprocessing
-    plan = Plan.of(
-        schedule.epochs, schedule.steps, settings.sampling.batch_size, len(dataset.train)
-    )
+    task, length, own = TASKS[dataset.task].of(dataset), settings.schedule, settings.preprocessing
+    plan = Plan.of(length.epochs, length.steps, settings.sampling.batch_size, len(dataset.train))
     workers = stack.enter_context(Workers(settings.devices.loader_workers))
     if wants_workers(
         workers, dataset.train, settings.input, plan.steps * replicas.share(plan.batch_size).own
@@ -117,9 +115,7 @@ def assemble(
     step.passes = largest(memory.fewest_passes(step, dataset.train, replicas))
     settings = _with_passes(settings, step.passes, replicas.replicas)
     share = replicas.share(plan.batch_size // step.passes)
-    testing = InputSettings.for_scoring(
-        replace(own, image_size=schedule.test_size or own.image_size)
-    )
+    testing = InputSettings.for_scoring(replace(own, image_size=length.test_size or own.image_size))
     loaders = {
         name: stack.enter_context(
             Loader(dataset.splits[name], how, share, dataset.skipped[name], workers)
@@ -169,7 +165,8 @@ def _callbacks(run: Run, folder: RunFolder, team: Team) -> Iterator[Callback]:
     yield InputWait(len(run.loaders["train"].workers.processes))
     yield TensorBoard(folder, run.progress.step, run.step.model, run.loaders["train"])
     yield Validation(run.evaluator, team)
-    yield Saving(folder.checkpoints, team)
+    phases = schedule.phases(run.settings, run.plan.steps)
+    yield Saving(folder.checkpoints, team, {phase.stop for phase in phases})
 
 
 def _model(settings: Settings, task: Task, replicas: Devices) -> Model:
@@ -230,11 +227,11 @@ def _explaining_errors(team: Team, settings: Settings) -> Iterator[None]:
         team.at("closing", math.inf)  # Uploads have time-outs of their own.
 
 
-def _headline(settings: Settings, dataset: Dataset, replicas: Devices) -> str:
+def headline(settings: Settings, dataset: Dataset, where: str) -> str:
     own = settings.model
     return (
         f"Training {own.model if isinstance(own.model, str) else 'a custom network'} on "
-        f"{replicas.description}, {own.precision}, XLA {'on' if own.xla else 'off'}; "
+        f"{where}, {own.precision}, XLA {'on' if own.xla else 'off'}; "
         f"data {settings.data.data or 'arrays'} ({len(dataset.train):,} + "
         f"{len(dataset.validation):,} images, {TASKS[dataset.task].of(dataset)}, "
         f"{settings.preprocessing.image_size} px); global batch {settings.sampling.batch_size:,}"

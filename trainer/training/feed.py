@@ -28,9 +28,8 @@ def feed(run: Run, replicas: Devices, team: Team) -> Iterator[Call]:
     The other workers wait for this one inside a step, where nothing can be saved. So a worker that
     cannot read on still has that call's batches, and the chief saves once the call is done.
     """
-    settings, loader, batch_size = run.settings, run.loaders["train"], run.plan.batch_size
-    size, passes = settings.preprocessing.image_size, run.step.passes
-    phases = schedule.phases(settings.schedule, settings.model.network, size, run.plan.steps)
+    loader, batch_size, passes = run.loaders["train"], run.plan.batch_size, run.step.passes
+    phases = schedule.phases(run.settings, run.plan.steps)
     left = [phase for phase in phases if phase.stop > run.progress.step]
     firsts = [run.progress.step, *(phase.stop for phase in left)]
     streams = [
@@ -45,8 +44,7 @@ def feed(run: Run, replicas: Devices, team: Team) -> Iterator[Call]:
         own_pace, ready = pace.Pace(run, team, stream.round_bytes * passes), 1
         stream.require(passes)
         if len(phases) > 1:
-            depth = "each stage's first block" if phase.shallow else "the whole network"
-            log.info("Steps %d to %d: %s, at %d px.", first + 1, phase.stop, depth, phase.size)
+            log.info("%s", phase.describe(first))
         team.at(f"compiling step {first + 1}", PATIENCE)
         while (step := run.progress.step) < phase.stop:
             own_pace.update()

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.networks import Network
-from trainer.config.settings import ScheduleSettings
+from trainer.config.settings import ScheduleSettings, Settings
 
 SIZE_STEP, SMALLEST_SIZE = 16, 32
 
@@ -21,11 +20,15 @@ class Phase:
     size: int
     shallow: bool
 
+    def describe(self, first: int) -> str:
+        """`first` steps come before it."""
+        depth = "each stage's first block" if self.shallow else "the whole network"
+        return f"Steps {first + 1} to {self.stop}: {depth}, at {self.size} px."
 
-def phases(
-    settings: ScheduleSettings, network: Network, image_size: int, steps: int
-) -> list[Phase]:
+
+def phases(run: Settings, steps: int) -> list[Phase]:
     """The last step always has the full size and depth."""
+    settings, network, image_size = run.schedule, run.model.network, run.preprocessing.image_size
     *resizes, deepens = (
         int(share * steps) for share in (*settings.resize_at, settings.shallow_until)
     )

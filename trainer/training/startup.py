@@ -43,7 +43,8 @@ _LOCAL_SETTINGS = (
 def start(request: Request) -> Scores:
     """Runs the request to its end on this worker, and returns the result."""
     data, timeout = request.data, request.devices.hang_timeout
-    workers, folder = cluster.discover(), open_folder(defaults.model_dir(request.given), data)
+    workers = cluster.discover(request.devices.strategy)
+    folder = open_folder(defaults.model_dir(request.given), data)
     # Data that is missing is a mistake only in a new run, which of several workers the chief knows.
     if request.arrays is None and not (data.data and (workers.size > 1 or folder.record())):
         datasets.require(data)

@@ -1,7 +1,9 @@
+import contextlib
 import json
 import os
 import re
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,8 @@ import trainer
 from pipeline.errors import Failure, InputError, Stopped
 from pipeline.storage import gcs, retry, staging, store
 from tests import support, workers
+from tests.bucket import free_port
+from trainer.callbacks.events import EventFile
 from trainer.runs import bucket_folder, checkpoint
 
 URL = "gs://bucket/runs/a"
@@ -163,3 +167,38 @@ def test_workers_finish_together_in_a_bucket(photos, bucket):
     assert [path.name for path in by_time] == ["step-0000000006.npz", "step-0000000005.npz"]
     [line] = workers.finish(workers.start(photos, only=[1], model_dir=URL), 0, 60)
     assert "already finished" in line
+
+
+def test_files_that_grow_are_replaced_little(bucket):
+    folder, graph = bucket_folder.BucketFolder(URL, trainer.Config()), "x" * 300_000
+    with folder.claim():
+        events = EventFile(folder.path / "tensorboard", 0, folder.EVENT_FILE_BYTES)
+        for step in range(10):
+            events.text(step, "large", graph)
+            events.scalars(step, "train", {"loss": step})
+            folder._sync(False)
+        assert sum("compose" in path for _, path, _ in bucket.requests) <= 3  # Not for each step.
+        events.close()
+    copy = download() / "tensorboard"
+    assert [path.stat().st_size < 1.3e6 for path in copy.iterdir()] == [True] * 3
+    losses = EventAccumulator(str(copy)).Reload().Scalars("train/loss")
+    assert [event.value for event in losses] == list(range(10))
+
+
+def test_tensorboard_shows_a_run_in_s3(s3, trained_run):
+    support.upload(trained_run, f"{s3.url}/run")
+    flags = f"--logdir={s3.url}", "--host=127.0.0.1", f"--port={(port := free_port())}"
+    server = support.start("trainer.tensorboard", *flags)
+
+    def tags():
+        with contextlib.suppress(OSError):
+            return urllib.request.urlopen(
+                f"http://127.0.0.1:{port}/data/plugin/scalars/tags"
+            ).read()
+        return b""
+
+    try:
+        support.wait_for(lambda: b"train/loss" in tags(), server, timeout=60, pause=0.3)
+    finally:
+        server.kill()
+        server.communicate()

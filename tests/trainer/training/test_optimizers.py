@@ -117,5 +117,5 @@ def test_muon_maps_each_singular_value_as_newton_schulz_does(shape, scale):
 def test_phases(settings, steps, expected):
     usual = {"model": "resnet34", "image_size": 224, "start_size": 0.5, "shallow_until": 0.7}
     own = support.resolved(resize_at=(0.5, 0.8), **usual | settings)
-    found = schedule.phases(own.schedule, own.model.network, own.preprocessing.image_size, steps)
+    found = schedule.phases(own, steps)
     assert found == [schedule.Phase(*phase) for phase in expected]
