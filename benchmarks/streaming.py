@@ -116,6 +116,7 @@ def main(photos: str, work: Path) -> None:
             whole = run(name, epochs=EPOCHS)
             starts = [whole, *(run(name) for _ in range(ROUNDS - 1))]
             resumes = [run(name, n * IMAGES // BATCH // (ROUNDS + 1)) for n in range(1, ROUNDS + 1)]
+            print(name, whole, file=sys.stderr, flush=True)
             rows.append(
                 [
                     name,
