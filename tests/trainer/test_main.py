@@ -26,7 +26,7 @@ def test_help_lists_every_setting_without_loading_tensorflow():
     assert done.returncode == 0
     assert all(f"--{field.name}\n" in done.stdout for field in dataclasses.fields(trainer.Config))
     examples, common, *groups = re.split(r"\n\n(?=\S.*:\n  --)", done.stdout)
-    assert (examples.count("python -m"), common.count("\n  --"), len(groups)) == (3, 12, 11)
+    assert (examples.count("python -m"), common.count("\n  --"), len(groups)) == (3, 13, 11)
     assert "yaml" in done.stderr and "tensorflow" not in done.stderr
 
 

@@ -62,9 +62,13 @@ def run_all(trials: list[Trial], dataset: Dataset, settings: StudySettings) -> O
     quiet = [logging.getLogger(f"trainer.{name}") for name in ("training", "weights")]
     for logger in quiet:
         logger.setLevel(logging.WARNING)
-    for number, trial in enumerate(trials, 1):
-        log.info("Run %d of %d: %s", number, len(trials), trial.name)
-        outcomes[trial] = _run(trial, arrays, settings)
+    try:
+        for number, trial in enumerate(trials, 1):
+            log.info("Run %d of %d: %s", number, len(trials), trial.name)
+            outcomes[trial] = _run(trial, arrays, settings)
+    finally:
+        for logger in quiet:
+            logger.setLevel(logging.NOTSET)
     return outcomes
 
 

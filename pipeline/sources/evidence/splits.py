@@ -52,7 +52,7 @@ def divide(rows: Rows, of_image: np.ndarray, reasons: np.ndarray, tree: Tree) ->
     if train != "train" and "train" in set(rows.splits):
         raise InputError(f"Every training image in {tree.root} is listed for validation too.")
     scored = "test" if tree.wants_test or "validation" not in present else "validation"
-    is_train = keep & (of_row == train)
+    is_train = keep & ((of_row == train) | ((of_row == "") & (rows.images < 0)))
     is_scored = keep & (of_row == scored) & (scored != train or tree.wants_test)
     for of_rows, reason in (
         (keep, "it is in no split"),

@@ -44,7 +44,7 @@ def test_a_run_learns_and_leaves_its_files(photos):
     settings = yaml.safe_load(Path("run/config.yaml").read_text())
     assert {name for name, value in settings.items() if value is None} == {
         "steps",
-        "cache_dir",
+        *("cache_dir", "cache_limit"),
         "target_columns",
         *("validation_data", "labels", "label_pattern", "group_by", "pixel_range"),
         *("loader_workers", "accumulation_steps"),
