@@ -3,8 +3,10 @@
 import sys
 import tempfile
 
+import numpy as np
+
 from benchmarks import harness
-from trainer.weights import published
+from trainer.weights import timm_names
 
 RATES = [0.01, 0.01, 0.01, 0.001, 0.001]  # With a drop, at which the variants of SGD differ.
 SETTINGS = {"image_size": 64, "batch_size": 32, "weight_decay": 0.01, "weight_decay_on": "all"}
@@ -26,7 +28,7 @@ def main(data: str) -> None:
             start.name,
             RATES,
             SETTINGS["weight_decay"],
-            {published.our_name(name) or "": name for name in theirs},
+            {"".join(timm_names.to_ours({name: np.zeros(1)})[0]): name for name in theirs},
         )
     rows["timm and PyTorch, float64"] = reference
     harness.print_table(

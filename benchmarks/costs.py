@@ -48,7 +48,7 @@ def callback_costs(data: str) -> list[list[object]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder, view = RunFolder(scratch), run.view()
         folder.checkpoints.folder.mkdir()
-        board = tensorboard.TensorBoard(folder, 0, run.step.model, loader)
+        board = tensorboard.TensorBoard(folder, 0, run.step.model, loader, run.evaluator)
 
         def log() -> None:
             run.step.totals.assign([1.0] * run.step.totals.shape[0])

@@ -60,7 +60,7 @@ def cached_and_cold(data: str) -> list[float]:
 def _write(photos: str, work: Path) -> None:
     """The same images, as each loader needs them."""
     source: Any = datasets.read(DataSettings(data=photos)).train
-    small = prepared.PrepareSettings()
+    small = prepared.PrepareSettings(short_side=256)
     for kind in ("original", "small"):
         images = [
             source.read(n) if kind == "original" else prepared.encode(source, n, small)
@@ -74,7 +74,9 @@ def _write(photos: str, work: Path) -> None:
                 records.write(file, {"image": images[label], "label": label})
         harness.call("loaders", f"{PEERS}:write_ffcv", f"{work}/{kind}", f"{work}/{kind}.beton")
     prepared.prepare(
-        prepared.PrepareSettings(data=f"{work}/original", output=f"{work}/jpeg", holdout=0)
+        prepared.PrepareSettings(
+            data=f"{work}/original", output=f"{work}/jpeg", holdout=0, short_side=256
+        )
     )
 
 

@@ -40,7 +40,9 @@ def write(data: str, folder: Path) -> None:
         for label in np.unique(split.targets).tolist():
             with (folder / f"{name}-{label}.tfrecord").open("wb") as file:
                 for example in np.flatnonzero(split.targets == label).tolist():
-                    image = prepared.encode(split, example, prepared.PrepareSettings())
+                    image = prepared.encode(
+                        split, example, prepared.PrepareSettings(short_side=256)
+                    )
                     records.write(file, {"image": image, "label": label})
 
 

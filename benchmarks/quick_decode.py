@@ -58,7 +58,9 @@ def hits(data: str, path: str) -> np.ndarray:
 
 def main(photos: str, data: str, work: str) -> None:
     machine.import_tensorflow()
-    prepared.prepare(prepared.PrepareSettings(data=photos, output=f"{work}/prepared", holdout=0))
+    prepared.prepare(
+        prepared.PrepareSettings(data=photos, output=f"{work}/prepared", holdout=0, short_side=256)
+    )
     rows, trained = [], {}
     for name, way in (("exact", exact), ("quick", contextlib.nullcontext)):
         with way():

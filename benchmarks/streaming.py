@@ -33,14 +33,20 @@ CONTENDERS: dict[str, tuple] = {
     "Ours": (*OURS, {}),
     "Ours, with --cache_limit=1GB": (*OURS, {"cache_limit": "1GB"}),
     "MosaicML Streaming": (*MOSAIC, {}),
-    "MosaicML Streaming, py1s": (*MOSAIC, {"shuffle_algo": "py1s"}),
+    "MosaicML Streaming, shard by shard": (
+        *MOSAIC,
+        {"shuffle_algo": "py1s", "num_canonical_nodes": NODES},
+    ),
 }
 
 
 def write(photos: str, work: Path) -> None:
     """One prepared shard, linked under many names, and the same images in the peer's format."""
     source: Any = datasets.read(DataSettings(data=photos)).train
-    small = [prepared.encode(source, n, prepared.PrepareSettings()) for n in range(len(source))]
+    small = [
+        prepared.encode(source, n, prepared.PrepareSettings(short_side=256))
+        for n in range(len(source))
+    ]
     for number in range(SHARD):
         (folder := work / "photos" / str(number % len(small))).mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.jpg").write_bytes(small[number % len(small)])
@@ -48,7 +54,9 @@ def write(photos: str, work: Path) -> None:
         "streaming", "benchmarks.peers.mosaic:write", f"{work}/photos", f"{work}/mds", COPIES
     )
     prepared.prepare(
-        prepared.PrepareSettings(data=f"{work}/photos", output=f"{work}/ours", holdout=0)
+        prepared.PrepareSettings(
+            data=f"{work}/photos", output=f"{work}/ours", holdout=0, short_side=256
+        )
     )
     dataset: Any = datasets.read(DataSettings(data=f"{work}/ours"))
     shard, parts, sizes = work / "ours" / dataset.train.names[0], [], {}

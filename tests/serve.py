@@ -21,12 +21,14 @@ def decoded(file, channels, pixel_range):
     return image.convert("L" if channels == 1 else "RGB")
 
 
-def resized(image, rule):
-    side, size = rule["short_side"], rule["size"]
-    shape = [length * side // min(image.size) if side else size for length in image.size]
-    left, top = (round((length - size) / 2) for length in shape)
-    image = image.resize(shape, Image.Resampling[rule["interpolation"].upper()])
-    return np.atleast_3d(image.crop((left, top, left + size, top + size)))
+def resized(image, rule, height, width):
+    h, w = height, width
+    if rule["short_side"]:
+        h, w = rule["cover"] if height != width else [rule["short_side"]] * 2
+        h, w = max(h, image.height * w // image.width), max(w, image.width * h // image.height)
+    left, top = round((w - width) / 2), round((h - height) / 2)
+    image = image.resize((w, h), Image.Resampling[rule["interpolation"].upper()])
+    return np.atleast_3d(image.crop((left, top, left + width, top + height)))
 
 
 def saved_model(path, images, output):
@@ -65,8 +67,10 @@ if __name__ == "__main__":
         Path(path, "assets.extra/model.json") if kind == "saved_model" else Path(f"{path}.json")
     )
     facts = json.loads(beside.read_text())
-    channels, labels = facts["input"]["shape"][-1], facts["labels"]
+    (_, *size, channels), labels = facts["input"]["shape"], facts["labels"]
     rule = facts["resize"]
-    images = np.stack([resized(decoded(x, channels, rule["pixel_range"]), rule) for x in files])
+    images = np.stack(
+        [resized(decoded(x, channels, rule["pixel_range"]), rule, *size) for x in files]
+    )
     rows = np.asarray(globals()[kind](path, images, facts["output"]["name"])).tolist()
     print(json.dumps([dict(zip(labels, row, strict=True)) if labels else row for row in rows]))

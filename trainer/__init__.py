@@ -3,9 +3,9 @@
 from pipeline.runtime import lazy
 from trainer.config.recipes import load_config
 from trainer.config.settings import Config
-from trainer.training.api import train
+from trainer.training.api import load, train
 
-__all__ = ["Callback", "Config", "load_config", "train"]
+__all__ = ["Callback", "Config", "load", "load_config", "train"]
 
 
 def __getattr__(name: str) -> object:

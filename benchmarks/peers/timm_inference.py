@@ -1,6 +1,7 @@
 """timm with published weights: its own loader and preprocessing, and channels last."""
 
 import numpy as np
+import safetensors.torch
 import timm.data
 import torch
 from torch.utils.data import DataLoader
@@ -27,3 +28,12 @@ def right(name: str, folder: str) -> int:
 def logits(name: str, path: str) -> list[list[float]]:
     """For the normalised images [n, size, size, 3] in an `.npy` file."""
     return _model(name)[0](torch.from_numpy(np.load(path)).permute(0, 3, 1, 2)).tolist()
+
+
+def of_folder(name: str, folder: str) -> list[list[float]]:
+    """The logits of timm's network of this name with the folder's weights, and of the folder."""
+    loaded = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    named = timm.create_model(name, num_classes=loaded.num_classes)
+    named.load_state_dict(safetensors.torch.load_file(f"{folder}/model.safetensors"))
+    images = torch.from_numpy(np.load(f"{folder}/input.npy")).permute(0, 3, 1, 2)
+    return [model.eval()(images).flatten().tolist() for model in (named, loaded)]

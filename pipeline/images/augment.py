@@ -1,6 +1,6 @@
 """RandAugment, colour jitter and random erasing, on the host, keyed by the sample's number.
 
-Each operation maps uint8 [size, size, channels] and a strength in [-1, 1] to a new image, as the
+Each operation maps uint8 [height, width, channels] and a strength in [-1, 1] to a new image, as the
 one of the same name in Pillow does, but through OpenCV, which frees the interpreter's lock.
 """
 
@@ -30,7 +30,7 @@ def _by_plane(image: np.ndarray, change: Callable[[np.ndarray], np.ndarray]) -> 
 
 
 def _warp(image: np.ndarray, matrix: list[list[float]]) -> np.ndarray:
-    return cv2.warpAffine(image, np.array(matrix, float), image.shape[:2], borderValue=_FILL)
+    return cv2.warpAffine(image, np.array(matrix, float), image.shape[1::-1], borderValue=_FILL)
 
 
 def brightness(image: np.ndarray, strength: float) -> np.ndarray:
@@ -73,8 +73,8 @@ def solarize(image: np.ndarray, strength: float) -> np.ndarray:
 
 
 def rotate(image: np.ndarray, strength: float) -> np.ndarray:
-    middle = (len(image) - 1) / 2
-    return _warp(image, cv2.getRotationMatrix2D((middle, middle), 30 * strength, 1))
+    middle = (image.shape[1] - 1) / 2, (len(image) - 1) / 2
+    return _warp(image, cv2.getRotationMatrix2D(middle, 30 * strength, 1))
 
 
 # The set and the ranges of timm's `rand-inc1`, which "ResNet strikes back" trains with.
@@ -92,7 +92,7 @@ OPERATIONS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "rotate": rotate,
     "shear_x": lambda image, s: _warp(image, [[1, 0.3 * s, 0], [0, 1, 0]]),
     "shear_y": lambda image, s: _warp(image, [[1, 0, 0], [0.3 * s, 1, 0]]),
-    "translate_x": lambda image, s: _warp(image, [[1, 0, 0.45 * s * len(image)], [0, 1, 0]]),
+    "translate_x": lambda image, s: _warp(image, [[1, 0, 0.45 * s * image.shape[1]], [0, 1, 0]]),
     "translate_y": lambda image, s: _warp(image, [[1, 0, 0], [0, 1, 0.45 * s * len(image)]]),
 }
 _CHOICES = list(OPERATIONS.values())
@@ -105,7 +105,7 @@ def apply(
     settings: Augmentation,
     preprocessing: Preprocessing,
 ) -> None:
-    """Augments [n, size, size, channels] in place, as far as `settings` ask."""
+    """Augments [n, height, width, channels] in place, as far as `settings` ask."""
 
     def draws(purpose: Purpose, count: int) -> zip:
         return zip(images, randomness.uniform(seed, purpose, samples, count).tolist(), strict=True)
@@ -150,9 +150,14 @@ def _erase(
     key: float,
 ) -> None:
     """Fills 2 to 33 % of the image with noise: any byte, or floats spread as the data is."""
-    size, area, aspect = len(image), 0.02 + (1 / 3 - 0.02) * area, 3 ** (2 * aspect - 1)
-    height, width = (max(int(size * math.sqrt(area * a)), 1) for a in (aspect, 1 / aspect))
-    top, left = int(y * (size - height + 1)), int(x * (size - width + 1))
+    (rows, columns, _), area, aspect = (
+        image.shape,
+        0.02 + (1 / 3 - 0.02) * area,
+        3 ** (2 * aspect - 1),
+    )
+    height = max(int(rows * math.sqrt(area * aspect)), 1)
+    width = max(int(columns * math.sqrt(area * (1 / aspect))), 1)
+    top, left = int(y * (rows - height + 1)), int(x * (columns - width + 1))
     box = image[top : top + height, left : left + width]
     noise = randomness.hashes(0, Purpose.ERASING, np.array([int(key * 2**53)]), box.size // 8 + 1)
     noise = noise.view(np.uint8)[0, : box.size].reshape(box.shape)

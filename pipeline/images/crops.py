@@ -7,7 +7,9 @@ import numpy as np
 from PIL import Image
 
 from pipeline.errors import InputError
+from pipeline.images import sizes
 from pipeline.images.settings import Preprocessing
+from pipeline.images.sizes import Size
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 
@@ -37,18 +39,24 @@ def random_box(
     return (height - h) // 2, (width - w) // 2, h, w
 
 
+def short_side_for(size: Size, min_area: float) -> int:
+    """At which the smallest crop of an image of the same shape still has the pixels of `size`."""
+    return math.ceil(min(sizes.sides(size)) / math.sqrt(min_area))
+
+
 def resize_into(crop: np.ndarray, out: np.ndarray, mirror: bool) -> None:
     """The quick resize of training: bilinear, or by area where that would skip pixels."""
-    size = len(out)
-    by_area = min(crop.shape[:2]) >= 2 * size and crop.shape[2] <= 4  # OpenCV's limit for it.
+    height, width, channels = out.shape
+    is_large = crop.shape[0] >= 2 * height and crop.shape[1] >= 2 * width
+    by_area = is_large and channels <= 4  # OpenCV's limit for it.
     method = cv2.INTER_AREA if by_area else cv2.INTER_LINEAR
-    cv2.resize(crop, (size, size), dst=out, interpolation=method)
+    cv2.resize(crop, (width, height), dst=out, interpolation=method)
     if mirror:
         cv2.flip(out, 1, dst=out)
 
 
 def shift(images: np.ndarray, padding: int, draws: np.ndarray) -> np.ndarray:
-    """Pads [n, size, size, channels] with zeros, and crops back at the places in `draws` [n, 2]."""
+    """Pads a batch of images with zeros, and crops back at the places in `draws` [n, 2]."""
     margin = (padding, padding)
     padded = np.pad(images, ((0, 0), margin, margin, (0, 0)))
     windows = np.lib.stride_tricks.sliding_window_view(padded, images.shape[1:], axis=(1, 2, 3))
@@ -56,26 +64,31 @@ def shift(images: np.ndarray, padding: int, draws: np.ndarray) -> np.ndarray:
     return windows[np.arange(len(images)), top, left, 0]
 
 
-def fit(pixels: np.ndarray, preprocessing: Preprocessing, size: int) -> np.ndarray:
-    """A decoded image as a trained model sees it: [size, size, channels], with antialiasing.
+def fit(pixels: np.ndarray, preprocessing: Preprocessing, size: Size) -> np.ndarray:
+    """A decoded image as a trained model sees it, with antialiasing.
 
-    With `center_crop` above 0, the short side becomes `size / center_crop` and the middle is cut
-    out, as torchvision and timm do. With 0, the whole image is stretched.
+    With `center_crop` above 0, it is resized until it just covers `size / center_crop`, and the
+    middle is cut out, as torchvision and timm do. With 0, the whole image is stretched.
     """
     pixels, center_crop = with_channels(pixels, preprocessing.channels), preprocessing.center_crop
-    height, width, channels = pixels.shape
-    h = w = size
+    (height, width, channels), (rows, columns) = pixels.shape, sizes.sides(size)
+    h, w = rows, columns
     if center_crop:
-        side = int(size / center_crop)
-        h, w = (length * side // min(height, width) for length in (height, width))
-    top, left = round((h - size) / 2), round((w - size) / 2)
+        h, w = int(rows / center_crop), int(columns / center_crop)
+        h, w = max(h, height * w // width), max(w, width * h // height)
+    top, left = round((h - rows) / 2), round((w - columns) / 2)
     if (h, w) == (height, width):
-        return pixels[top : top + size, left : left + size]
-    box = (left * width / w, top * height / h, (left + size) * width / w, (top + size) * height / h)
+        return pixels[top : top + rows, left : left + columns]
+    box = (
+        left * width / w,
+        top * height / h,
+        (left + columns) * width / w,
+        (top + rows) * height / h,
+    )
     is_rgb = channels == 3 and pixels.dtype == np.uint8
     planes = [pixels] if is_rgb else [pixels[..., channel] for channel in range(channels)]
     method = Image.Resampling[preprocessing.interpolation.upper()]
-    resized = (Image.fromarray(plane).resize((size, size), method, box) for plane in planes)
+    resized = (Image.fromarray(plane).resize((columns, rows), method, box) for plane in planes)
     return np.dstack([np.asarray(image) for image in resized])
 
 

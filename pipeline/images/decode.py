@@ -99,7 +99,7 @@ def values(data: bytes, min_side: int | None = None) -> levels.Raster:
         if min_side:
             image.draft(None, (min_side, min_side))
         ImageOps.exif_transpose(image, in_place=True)
-        return _from_pillow(image)
+        return from_pillow(image)
 
 
 @contextlib.contextmanager
@@ -116,7 +116,7 @@ def _refusing_damage() -> Iterator[None]:
         raise Unreadable(str(error)) from error
 
 
-def _from_pillow(image: Image.Image) -> levels.Raster:
+def from_pillow(image: Image.Image) -> levels.Raster:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white.
         return levels.Raster(np.atleast_3d(np.asarray(image)))
     mode = "L" if image.mode in _GREY else "RGB"

@@ -33,24 +33,24 @@ def plain_frame(data: bytes) -> Frame | None:
     return Frame(height, width, at + 5) if 0 < height * width <= decode.MAX_PIXELS else None
 
 
-def decode_crop(data: bytes, frame: Frame, box: Box, size: int, channels: int) -> np.ndarray | None:
-    """The box, at no less than `size` a side if it is larger. None for an odd or damaged file."""
+def decode_crop(data: bytes, frame: Frame, box: Box, shape: tuple[int, ...]) -> np.ndarray | None:
+    """The box, at no less than `shape` if it is larger. None for an odd or damaged file."""
     top, left, height, width = box
-    times = min(height, width) // size
+    times, channels = min(height // shape[0], width // shape[1]), shape[2]
     ratio = 8 if times >= 8 else 4 if times >= 4 else 2 if times >= 2 else 1
     # Told that the image ends with the box, the decoder leaves out all rows below it.
     rows = min(-(-(top + height) // 16) * 16, frame.height)
     if rows < frame.height:
         data = b"".join((data[: frame.at], rows.to_bytes(2), memoryview(data)[frame.at + 2 :]))
-    shape = -(-rows // ratio), -(-frame.width // ratio)
+    scaled = -(-rows // ratio), -(-frame.width // ratio)
     try:
         colours = "RGB" if channels == 3 else "GRAY"
-        pixels = simplejpeg.decode_jpeg(data, colours, True, True, *shape, strict=False)
+        pixels = simplejpeg.decode_jpeg(data, colours, True, True, *scaled, strict=False)
     except ValueError:
         return None
     top, left = top // ratio, left // ratio
     crop = pixels[top : top + height // ratio, left : left + width // ratio]
-    return crop if pixels.shape[:2] == shape else None
+    return crop if pixels.shape[:2] == scaled else None
 
 
 def _may_be_turned(metadata: bytes) -> bool:

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pipeline.images import sizes
 from pipeline.images.settings import Augmentation
+from pipeline.images.sizes import Size
 from pipeline.runtime import lazy, randomness
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ _TRIES = 64
 
 
 def draw(
-    samples: np.ndarray, examples: np.ndarray, seed: int, settings: Augmentation, size: int
+    samples: np.ndarray, examples: np.ndarray, seed: int, settings: Augmentation, size: Size
 ) -> np.ndarray:
     """float32 [n, 5]: the share that a pixel keeps, and a swapped box's top, left, bottom, right.
 
@@ -28,9 +30,10 @@ def draw(
     draws = randomness.uniform(seed, randomness.Purpose.MIXING, samples // 2, 3 + 2 * _TRIES)
     cuts = draws[:, 0] < (0.5 if settings.mixup and settings.cutmix else bool(settings.cutmix))
     kept = _beta(np.where(cuts, settings.cutmix, settings.mixup), draws[:, 3:])
-    half = np.where(cuts, np.sqrt(1 - kept) * size / 2, 0)[:, None]
-    middle = draws[:, 1:3] * size
-    box = np.hstack([middle - half, middle + half]).round().clip(0, size)
+    sides = np.array(sizes.sides(size))
+    half = np.where(cuts[:, None], np.sqrt(1 - kept)[:, None] * sides / 2, 0)
+    middle = draws[:, 1:3] * sides
+    box = np.hstack([middle - half, middle + half]).round().clip(0, np.tile(sides, 2))
     mix = np.column_stack([np.where(cuts, 1, kept), box]).astype(np.float32)
     mix[np.repeat(examples[::2] == examples[1::2], 2)] = 1, 0, 0, 0, 0
     return mix
@@ -51,8 +54,8 @@ def partners(batch: tf.Tensor) -> tf.Tensor:
 def apply(images: tf.Tensor, mix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The mixed float32 images, and the share [n] of each that is still its own."""
     kept, top, left, bottom, right = (c[:, None, None, None] for c in tf.unstack(mix, axis=1))
-    columns = tf.range(images.shape[1], dtype=tf.float32)[:, None]
-    rows = columns[:, None]
+    columns = tf.range(images.shape[2], dtype=tf.float32)[:, None]
+    rows = tf.range(images.shape[1], dtype=tf.float32)[:, None, None]
     own = tf.where(
         (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right), 0.0, kept
     )

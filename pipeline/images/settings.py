@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.errors import InputError
-from pipeline.runtime.schema import derived, optional, setting
+from pipeline.images import sizes
+from pipeline.images.sizes import Size
+from pipeline.runtime.schema import derived, optional, parsed_by, setting
 
+LARGEST_DEFAULT_SIZE, MIN_CROP_AREA = 224, 0.08
 RESIZING_CROPS = ("resized", "stretched")  # They cut out a random box, and resize it.
 
 
@@ -33,10 +36,12 @@ class Levels:
 class Preprocessing(Levels):
     """Preprocessing, which stays with the trained model."""
 
-    image_size: int = derived(
-        "Side of the square that the model sees. By default the images' own, up to 224.",
-        at_least=1,
-        at_most=4096,
+    image_size: Size = parsed_by(
+        sizes.parse,
+        derived(
+            "Side of the square that the model sees, or HEIGHTxWIDTH. By default the images' own, "
+            "up to the area of 224x224. It is a square unless they share a shape far from one."
+        ),
     )
     channels: int = derived(
         "1 for grey, 3 for colour. By default what the images have.", at_least=1
@@ -54,6 +59,11 @@ class Preprocessing(Levels):
     interpolation: Literal["bilinear", "bicubic"] = derived(
         "The filter with which scoring resizes. By default bilinear."
     )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """An image's height, width and channels."""
+        return *sizes.sides(self.image_size), self.channels
 
 
 @dataclass(frozen=True, kw_only=True)

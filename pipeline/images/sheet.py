@@ -16,15 +16,19 @@ def as_bytes(images: np.ndarray) -> np.ndarray:
 
 
 def tiles(images: np.ndarray) -> list[Image.Image]:
-    """A picture for each of [n, size, size, channels]."""
+    """A picture for each of [n, height, width, channels]."""
     return list(map(decode.to_pillow, as_bytes(images)))
 
 
 def contact_sheet(images: np.ndarray) -> Image.Image:
     """A square grid of `tiles`."""
-    columns, cell = math.ceil(math.sqrt(len(images))), images.shape[1] + 2
-    sheet = Image.new("RGB", (columns * cell, math.ceil(len(images) / columns) * cell), "white")
+    columns, height, width = (
+        math.ceil(math.sqrt(len(images))),
+        images.shape[1] + 2,
+        images.shape[2] + 2,
+    )
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "white")
     for number, tile in enumerate(tiles(images)):
         row, column = divmod(number, columns)
-        sheet.paste(tile, (column * cell + 1, row * cell + 1))
+        sheet.paste(tile, (column * width + 1, row * height + 1))
     return sheet

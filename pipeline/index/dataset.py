@@ -227,6 +227,14 @@ def renumber(targets: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
     return np.array([*numbers, NO_LABEL], np.int32)[targets]
 
 
+def strata(targets: np.ndarray) -> np.ndarray:
+    """Each example's class, or a number for its rarest label. Values are all of one stratum."""
+    if targets.ndim == 1 or targets.dtype.kind == "f":
+        return targets if targets.ndim == 1 else np.zeros(len(targets), int)
+    counts = np.append(np.bincount(targets[targets != NO_LABEL]), len(targets) + 1)
+    return targets[np.arange(len(targets)), counts[targets].argmin(1)] - NO_LABEL
+
+
 class Unused(NamedTuple):
     """A file or folder that is left out. `images` is 0 where they were not counted."""
 
@@ -239,13 +247,15 @@ class Unused(NamedTuple):
 class Reading:
     """How the data was understood, in words for the user.
 
-    `fault` says what is wrong with one of the unreadable images.
+    `fault` says what is wrong with one of the unreadable images. `shrunk_to` is the short side
+    of prepared images, if any lost pixels.
     """
 
     layout: str = ""
     unused: tuple[Unused, ...] = ()
     grouped_by: str = ""
     fault: str = ""
+    shrunk_to: int = 0
 
 
 @dataclass(frozen=True)
@@ -295,11 +305,7 @@ class Dataset:
     @property
     def strata(self) -> np.ndarray:
         """For each training example, the set of which a hold-out takes its share."""
-        targets = self.train.targets
-        if self.task != "multilabel":
-            return targets if self.classes else np.zeros(len(targets), int)
-        rarest = np.append(self.counts(self.train), len(targets) + 1)[targets].argmin(1)
-        return targets[np.arange(len(targets)), rarest] - NO_LABEL
+        return strata(self.train.targets)
 
     @property
     def splits(self) -> dict[str, Split]:

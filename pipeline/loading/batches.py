@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.images import mixing
+from pipeline.images import mixing, sizes
+from pipeline.images.sizes import Size
 from pipeline.loading import shared
 from pipeline.loading.render import Renderer
 from pipeline.runtime import randomness
 
-# "images": uint8 or float32 [n, size, size, channels]; "targets" as the split has them; for
+# "images": uint8 or float32 [n, height, width, channels]; "targets" as the split has them; for
 # scoring, also "weights": float32 [n], which is 0 for padding and for unreadable images; with
 # mixup or CutMix, also "mix" from `mixing.draw`; if asked for, "draws": float32 [n, count] in
 # [0, 1), which are the model's own random numbers.
@@ -30,13 +31,13 @@ class Form(NamedTuple):
 
     @classmethod
     def of(
-        cls, renderer: Renderer, rows: int, size: int, draws: int = 0, scoring: bool = False
+        cls, renderer: Renderer, rows: int, size: Size, draws: int = 0, scoring: bool = False
     ) -> "Form":
         targets, channels = renderer.split.targets, renderer.preprocessing.channels
         arrays = [
             *((name, (rows,), "int64") for name in ("samples", "examples")),
             ("copies", (rows, 2), "int64"),
-            ("images", (rows, size, size, channels), renderer.dtype.name),
+            ("images", (rows, *sizes.sides(size), channels), renderer.dtype.name),
             ("targets", (rows, *targets.shape[1:]), targets.dtype.name),
         ]
         extra = {"weights": (rows,) if scoring else (0,), "draws": (rows, draws)}
@@ -89,7 +90,7 @@ def fill(renderer: Renderer, form: Form, block: np.ndarray, rows: slice) -> None
         renderer.training(samples, examples, images, copies)  # It replaces unreadable examples.
     batch["targets"][:] = split.targets[examples]
     if "mix" in batch:
-        settings, size = renderer.augmentation, images.shape[1]
+        settings, size = renderer.augmentation, sizes.of(*images.shape[1:3])
         batch["mix"][:] = mixing.draw(samples, examples, renderer.seed, settings, size)
     if "draws" in batch:
         purpose, count = randomness.Purpose.BRANCHES, batch["draws"].shape[1]

@@ -20,15 +20,20 @@ BLOCK_BYTES = 2**20
 STRETCHES = 4096  # The fewest blocks in a window, if there are so many examples.
 
 
+def as_stored(split: Split) -> np.ndarray:
+    """The examples, in the order of their bytes."""
+    if isinstance(split, FileSplit):
+        return np.lexsort((split.rows["offset"], split.rows["file"]))
+    return np.arange(len(split))
+
+
 class Blocks:
     """The blocks are an array [lanes, decks, windows]. A lane has one of each deck in a window."""
 
     def __init__(self, split: Split, seed: int, lanes: int) -> None:
         self.seed, self.size, self.lanes = seed, len(split), lanes
-        stored, total = np.arange(self.size), 0
-        if isinstance(split, FileSplit):
-            stored = np.lexsort((split.rows["offset"], split.rows["file"]))
-            total = int(split.rows["length"].sum(dtype=np.int64))
+        stored = as_stored(split)
+        total = int(split.rows["length"].sum(dtype=np.int64)) if isinstance(split, FileSplit) else 0
         self.steps, over = divmod(self.size, lanes)
         # What does not divide among the lanes is taken from all over, and ends each epoch.
         spare = (2 * np.arange(over) + 1) * self.size // max(2 * over, 1)

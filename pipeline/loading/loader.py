@@ -19,6 +19,7 @@ from pipeline.errors import Failure, Stopped
 from pipeline.images import mixing
 from pipeline.images.settings import RESIZING_CROPS
 from pipeline.images.sheet import contact_sheet
+from pipeline.images.sizes import Size
 from pipeline.index.dataset import FileSplit, Split
 from pipeline.loading import batches, shared, supply
 from pipeline.loading.batches import Batch, Form
@@ -115,7 +116,7 @@ class Loader:
         self._reading = stream
         return iterator
 
-    def training(self, start: int, stop: int, size: int | None = None, draws: int = 0) -> Stream:
+    def training(self, start: int, stop: int, size: Size | None = None, draws: int = 0) -> Stream:
         """This worker's part of every round that begins among the samples [start, stop)."""
         form = Form.of(self.renderer, self.share.own, size or self._size, draws)
         firsts = range(start, stop, self.share.round)
@@ -276,6 +277,6 @@ def wants_workers(workers: Workers, split: Split, settings: InputSettings, image
     is_costly = (
         isinstance(split, FileSplit)
         or one_by_one
-        or split.images.shape[1:3] != (settings.preprocessing.image_size,) * 2
+        or split.images.shape[1:3] != settings.preprocessing.shape[:2]
     )
     return bool(is_costly and (images >= FEWEST_FOR_WORKERS or workers.processes))

@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from pipeline.index.dataset import Split
+from pipeline.loading.balance import Balance
 from pipeline.loading.blocks import Blocks
 from pipeline.loading.settings import Sampling
 from pipeline.runtime.randomness import permutation
@@ -50,6 +51,9 @@ class Order:
         self._size, self._batch = len(split), settings.batch_size
         self._distinct = min(2 * -(-self._batch // (2 * settings.repeats)), self._batch)
         self._shuffle = SHUFFLES[settings.shuffle](split, settings.seed, self._distinct)
+        self._balance = (
+            Balance(split, settings.seed, settings.balance) if settings.balance else None
+        )
 
     def examples(self, samples: np.ndarray) -> np.ndarray:
         steps, places = np.divmod(samples, self._batch)
@@ -58,6 +62,8 @@ class Order:
         for epoch in np.unique(epochs).tolist():
             within = epochs == epoch
             chosen[within] = self._shuffle.epoch(epoch)[places[within]]
+            if self._balance:
+                chosen[within] = self._balance.stand_ins(epoch, chosen[within])
         return chosen
 
     def end_of_span(self, sample: int) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.images import augment, crops, decode, jpeg
+from pipeline.images import augment, crops, decode, jpeg, sizes
 from pipeline.images.settings import RESIZING_CROPS
 from pipeline.index.dataset import ArraySplit, FileSplit, Split, refuse_if_many
 from pipeline.loading.settings import InputSettings
@@ -38,7 +38,7 @@ Plans = Sequence[Crop | None]  # None stands for `crops.fit`.
 
 
 class Renderer:
-    """Fills arrays [n, size, size, channels] with the images of one split. Thread-safe.
+    """Fills arrays [n, height, width, channels] with the images of one split. Thread-safe.
 
     `copies` says where the segments in the folder `copies_in` hold each example: see `supply`.
     """
@@ -57,6 +57,7 @@ class Renderer:
         self.on_skip: Callable[[str], None] = lambda name: None
         self._listed = len(split) + len(skipped)
         self._reads_are_slow = False
+        self._aspect = self.preprocessing.shape[1] / self.preprocessing.shape[0]
 
     def skip(self, name: str, reason: str) -> None:
         """Notes an unreadable image, and refuses the data if there are many."""
@@ -78,7 +79,7 @@ class Renderer:
         for slot in self._render(examples, out, plans, copies):
             one = slice(slot, slot + 1)
             self._replace(samples[one], examples[one], out[one], plans[one])
-        padding = settings.crop_padding * out.shape[1] // self.preprocessing.image_size
+        padding = settings.crop_padding * out.shape[1] // self.preprocessing.shape[0]
         if settings.crop == "pad" and padding:
             out[:] = crops.shift(out, padding, draws[:, :2])
         if not resized:
@@ -94,8 +95,7 @@ class Renderer:
 
     def scored_images(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`scoring` into new arrays: the images, and a mask of those that could be read."""
-        size, channels = self.preprocessing.image_size, self.preprocessing.channels
-        images = np.empty((len(examples), size, size, channels), self.dtype)
+        images = np.empty((len(examples), *self.preprocessing.shape), self.dtype)
         readable = np.ones(len(examples), bool)
         if len(examples):
             self.scoring(examples, images, readable)
@@ -140,10 +140,10 @@ class Renderer:
         plans: Plans,
         in_full: bool,
     ) -> list[int]:
-        failed, size, channels = [], out.shape[1], self.preprocessing.channels
+        failed, shape, channels = [], out.shape[1:], self.preprocessing.channels
         for slot, (data, plan) in enumerate(zip(files, plans, strict=True)):
             if plan and channels in (1, 3) and (frame := jpeg.plain_frame(data)):
-                crop = jpeg.decode_crop(data, frame, self._box(frame, plan), size, channels)
+                crop = jpeg.decode_crop(data, frame, self._box(frame, plan), shape)
                 if crop is not None:
                     crops.resize_into(crop, out[slot], plan.mirror)
                     continue
@@ -189,7 +189,7 @@ class Renderer:
             if plan
             else 2 / (self.preprocessing.center_crop or 1)
         )
-        min_side = None if in_full else int(scale * len(out))
+        min_side = None if in_full else int(scale * max(out.shape[:2]))
         self._place(decode.decode(data, min_side, self.preprocessing.pixel_range), out, plan)
 
     def _place(self, pixels: np.ndarray, out: np.ndarray, plan: Crop | None) -> None:
@@ -198,10 +198,12 @@ class Renderer:
             top, left, h, w = self._box(pixels.shape, plan)
             crops.resize_into(pixels[top : top + h, left : left + w], out, plan.mirror)
         else:
-            out[:] = crops.fit(pixels, self.preprocessing, len(out))
+            out[:] = crops.fit(pixels, self.preprocessing, sizes.of(*out.shape[:2]))
 
     def _box(self, shape: tuple[int, ...], plan: Crop) -> crops.Box:
-        usual_aspect = shape[1] / shape[0] if self.augmentation.crop == "stretched" else 1.0
+        usual_aspect = (
+            shape[1] / shape[0] if self.augmentation.crop == "stretched" else self._aspect
+        )
         return crops.random_box(
             shape[0], shape[1], self.augmentation.min_crop_area, plan.draws, usual_aspect
         )

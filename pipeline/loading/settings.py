@@ -26,6 +26,9 @@ class Sampling:
         "With blocks, each worker reads only its share of the data, in long pieces. By default "
         "blocks for 1 GB or more in a bucket, else global."
     )
+    balance: float = setting(
+        0.0, "0 draws the classes as they come, and 1 equally often.", at_least=0, at_most=1
+    )
     repeats: int = setting(
         1, "Differently augmented copies of each image in a batch.", at_least=1, at_most=64
     )

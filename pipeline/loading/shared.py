@@ -5,6 +5,7 @@ It is a file without a name. So it needs no room in `/dev/shm`, and no crash can
 
 import collections
 import functools
+import io
 import mmap
 import os
 import pickle
@@ -25,6 +26,16 @@ class Parcel(NamedTuple):
 
     pickled: bytes
     arrays: tuple[Place, ...]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """An array that maps a file may be larger than the memory, so each worker maps it too."""
+        if not isinstance(value, np.memmap):
+            return NotImplemented
+        if isinstance(value.base, mmap.mmap) and value.flags.c_contiguous and value.mode == "r":
+            return np.memmap, (value.filename, value.dtype, "r", value.offset, value.shape)
+        return np.asarray, (np.asarray(value),)
 
 
 class Memory:
@@ -53,13 +64,14 @@ class Memory:
 
     def parcel(self, value: object) -> Parcel:
         buffers: list[pickle.PickleBuffer] = []
-        pickled, places = pickle.dumps(value, 5, buffer_callback=buffers.append), []
+        pickled, places = io.BytesIO(), []
+        _Pickler(pickled, 5, buffer_callback=buffers.append).dump(value)
         for data in (buffer.raw() for buffer in buffers):
             with self._lock:
                 place, mapping = self._grow(len(data) or 1)
             mapping[: len(data)] = data
             places.append(Place(place.offset, len(data)))
-        return Parcel(pickled, tuple(places))
+        return Parcel(pickled.getvalue(), tuple(places))
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -16,6 +17,8 @@ from pipeline.runtime.schema import Values
 # Ctrl-C, a scheduler's stop, a closed terminal, and the warnings that Slurm and others send first.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
+_running, _leaving = threading.Event(), threading.RLock()
+
 
 def run(
     main: Callable[[Values], object],
@@ -25,6 +28,7 @@ def run(
     takes_arguments: bool = False,
 ) -> NoReturn:
     """Calls `main` with the flags that were given, and exits with the status of its outcome."""
+    _running.set()
     streams.survive_closed_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a class name's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -41,6 +45,11 @@ def run(
         leave(failure)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os._exit(128 + signal.SIGPIPE)
+
+
+def is_running() -> bool:
+    """Whether this process is one of our commands, and not a user's program."""
+    return _running.is_set()
 
 
 def catch_stop_signals(handler: Callable[..., object]) -> dict[int, Any]:
@@ -73,6 +82,7 @@ def show_messages() -> None:
 
 def leave(failure: Failure | None) -> NoReturn:
     """Ends the process at once: TensorFlow's own shutdown takes seconds after a lost peer."""
+    _leaving.acquire()  # Of two threads, only the first speaks.
     if failure:
         with contextlib.suppress(OSError):
             os.write(2, f"{failure}\n".encode(errors="backslashreplace"))

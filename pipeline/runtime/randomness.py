@@ -20,6 +20,7 @@ class Purpose(enum.IntEnum):
     MIXING = 8
     BRANCHES = 9
     BLOCKS = 10
+    BALANCE = 11
 
 
 def hashes(seed: int, purpose: Purpose, numbers: np.ndarray, count: int = 1) -> np.ndarray:

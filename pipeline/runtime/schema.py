@@ -13,7 +13,7 @@ import operator
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
@@ -50,6 +50,11 @@ def repeated(doc: str) -> Any:
     return dataclasses.field(default=(), metadata=field.metadata | {"repeats": True})
 
 
+def parsed_by(parse: Callable[[object, str], object], field: Any) -> Any:
+    """The same field, whose values `parse` checks and converts. It also gets the field's name."""
+    return dataclasses.field(default=field.default, metadata=field.metadata | {"parse": parse})
+
+
 def derived(doc: str, *, resumable: bool = False, **bounds: float) -> Any:
     """A field that may be left open, and is then worked out before its group is built."""
     return _field(dataclasses.MISSING, True, doc, resumable, bounds)
@@ -82,9 +87,14 @@ def check(groups: Sequence[type], given: Mapping[str, object], prefix: str = "")
     for key, value in given.items():
         if key not in known:
             raise InputError(f"There is no setting '{prefix}{key}'. {suggest(key, known)}")
-        if not (known[key].metadata["may_be_open"] and _is_open(value)):
+        metadata = known[key].metadata
+        if metadata["may_be_open"] and _is_open(value):
+            continue
+        if "parse" in metadata:
+            values[key] = metadata["parse"](value, prefix + key)
+        else:
             values[key] = _convert(value, known[key].type, prefix + key)
-            _check_bounds(values[key], known[key].metadata["bounds"], prefix + key)
+            _check_bounds(values[key], metadata["bounds"], prefix + key)
     return values
 
 

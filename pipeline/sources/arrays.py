@@ -150,7 +150,7 @@ def _load_idx(tree: Tree, name: str) -> np.ndarray:
 def _images(value: ArrayLike, name: str) -> np.ndarray:
     """uint8 or float32 [n, height, width, channels]."""
     try:
-        x = np.asarray(value)
+        x = value if isinstance(value, np.memmap) else np.asarray(value)
     except ValueError:
         raise InputError(f"The images of {name} differ in size. Use class folders.") from None
     if x.ndim not in (3, 4) or x.dtype.kind not in "buif" or not x.size:

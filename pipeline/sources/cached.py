@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 CONVERSION_FORMAT = 2
 # Raise it when data is read in a new way, so that no old reading is taken from the cache.
-RULES = 2
+RULES = 3
 MANY_FILES = 20_000  # An index of fewer loose files is quick to build, and is not stored.
 
 

@@ -3,12 +3,10 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from pipeline.errors import InputError
 from pipeline.index import holdout
@@ -17,6 +15,8 @@ from pipeline.index.holdout import History
 from pipeline.runtime.text import printable
 from pipeline.sources import additions, arrays, detection, summary, tfds
 from pipeline.sources.crew import ALONE, Crew
+from pipeline.sources.given import Given
+from pipeline.sources.given import read as read_given
 from pipeline.sources.settings import DataSettings
 from pipeline.sources.tree import Unlabelled
 from pipeline.storage import bucket, staging, store
@@ -50,30 +50,27 @@ def require(settings: DataSettings) -> str:
     return path
 
 
-def read(settings: DataSettings, wants_test: bool = False) -> Dataset:
+def read(
+    settings: DataSettings, wants_test: bool = False, given: Given | None = None, crew: Crew = ALONE
+) -> Dataset:
     """The data as it lies, without a hold-out and without judging it. See `Tree` for the flag."""
-    return _with_additions(_read_data(settings, wants_test, ALONE), settings, wants_test, ALONE)
+    if given is None:
+        return _with_additions(_read_data(settings, wants_test, crew), settings, wants_test, crew)
+    return _with_additions(read_given(given, settings, wants_test), settings, wants_test, crew)
 
 
 def announce(dataset: Dataset) -> None:
     log.info("%s", "\n".join(summary.lines(dataset)))
 
 
-def open_dataset(settings: DataSettings, given: Mapping[str, ArrayLike] | None = None) -> Dataset:
-    """The data of `settings`, or else the `given` arrays, ready to train a new model on."""
+def open_dataset(settings: DataSettings, given: Given | None = None) -> Dataset:
+    """The data of `settings`, or else what is `given`, ready to train a new model on."""
     return with_validation(open_whole(settings, given), settings.holdout)
 
 
-def open_whole(
-    settings: DataSettings, given: Mapping[str, ArrayLike] | None = None, crew: Crew = ALONE
-) -> Dataset:
+def open_whole(settings: DataSettings, given: Given | None = None, crew: Crew = ALONE) -> Dataset:
     """The same, checked, but before any hold-out."""
-    found = (
-        _read_data(settings, False, crew)
-        if given is None
-        else arrays.from_arrays(given, settings.task)
-    )
-    announce(dataset := _with_additions(found, settings, False, crew))
+    announce(dataset := read(settings, False, given, crew))
     check(dataset, settings)
     if skipped := dataset.skipped["train"] + dataset.skipped["validation"]:
         log.warning("Skipping %d unreadable images, such as %s.", len(skipped), skipped[0])

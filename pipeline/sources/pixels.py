@@ -1,13 +1,13 @@
 """Looks at some of a split's images, for their channels and the range of their values."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.images import decode, levels
+from pipeline.images import decode, jpeg, levels
 from pipeline.index.dataset import ArraySplit, Dataset, FileSplit, Split
 from pipeline.runtime import randomness
 from pipeline.runtime.threads import in_threads
@@ -29,6 +29,16 @@ def some_images(split: Split, pixel_range: Sequence[float] = ()) -> list[np.ndar
     if not images:
         raise InputError(f"No training image can be decoded, such as {split.name(0)}.")
     return images
+
+
+def short_sides(split: Split) -> Iterator[int]:
+    """Those of the same draw, at their full size."""
+    if isinstance(split, ArraySplit):
+        yield min(split.images.shape[1:3])
+        return
+    for data in _read(split, _draw(len(split), FILES)):
+        with suppress(decode.Unreadable):
+            yield min((jpeg.plain_frame(data) or decode.decode(data).shape)[:2])
 
 
 def usual_channels(split: Split, images: list[np.ndarray]) -> int:

@@ -15,9 +15,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from pipeline.errors import InputError
-from pipeline.images import decode
+from pipeline.images import crops, decode, jpeg
 from pipeline.images.crops import PHOTO_SIDE
-from pipeline.images.settings import Levels
+from pipeline.images.settings import LARGEST_DEFAULT_SIZE, MIN_CROP_AREA, Levels
 from pipeline.index.dataset import NO_LABEL, ArraySplit, Dataset, FileSplit, Split, refuse_if_many
 from pipeline.index.stored import store_index
 from pipeline.runtime import machine, randomness, schema
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 NAME = "images"
+FULL_DETAIL = crops.short_side_for(LARGEST_DEFAULT_SIZE, MIN_CROP_AREA)
 _NOTE_SECONDS = 2.0  # A bucket takes only one write a second to the note of what is done.
 
 
@@ -41,7 +42,12 @@ class PrepareSettings(Levels, DataSettings):
     """The data, and how it is prepared."""
 
     output: str = optional("", "The folder to write to, which may be in a bucket.", resumable=True)
-    short_side: int = setting(256, "Larger images shrink to this short side.", at_least=1)
+    short_side: int = optional(
+        0,
+        f"Larger images shrink to this short side. By default {FULL_DETAIL}, which keeps enough "
+        "for the smallest default crop, and smaller JPEGs stay as they are.",
+        at_least=1,
+    )
     quality: int = setting(90, "JPEG quality.", at_least=1, at_most=100)
     shard_size: int = setting(4096, "Images in a shard.", at_least=1)
 
@@ -56,8 +62,9 @@ def prepare(settings: PrepareSettings) -> None:
         raise InputError("Say where to write, with --output=DIR.")
     dataset = datasets.open_whole(settings)
     train = dataset.train
+    some = pixels.some_images(train)
     is_deep = isinstance(train, ArraySplit) and train.images.dtype != np.uint8
-    if is_deep or pixels.usual_channels(train, pixels.some_images(train)) not in (1, 3):
+    if is_deep or pixels.usual_channels(train, some) not in (1, 3):
         raise InputError(
             "Only grey or colour images can be prepared, and arrays only if they are of 8 bits. "
             "Train on these as they are."
@@ -71,8 +78,14 @@ def prepare(settings: PrepareSettings) -> None:
         if state is None:
             log.info("%s is already prepared.", settings.output)
             return
+        plan = state["plan"]
+        settings = replace(
+            settings,
+            pixel_range=tuple(plan.get("pixel_range") or ()),
+            short_side=plan["short_side"],
+        )
+        plan["has_shrunk"] = any(side > settings.short_side for side in pixels.short_sides(train))
         output.write_json(tfds.UNFINISHED, state)
-        settings = replace(settings, pixel_range=tuple(state["plan"].get("pixel_range") or ()))
         skipped = {}
         for name, split in dataset.splits.items():
             skipped[name] = dataset.skipped[name] + _write_split(
@@ -99,6 +112,7 @@ def _take_up(
     if not settings.pixel_range:
         found = earlier.get("pixel_range") if earlier else list(pixels.pixel_range(dataset))
         fixed["pixel_range"] = found or None
+    fixed["short_side"] = settings.short_side or (earlier or {}).get("short_side", FULL_DETAIL)
     plan = {"format": version, **fixed, **dataset.fingerprint()}
     if changes := schema.differences(earlier or {}, plan):
         raise InputError(
@@ -176,7 +190,11 @@ def encode(split: Split, example: int, settings: PrepareSettings) -> bytes:
     if isinstance(split, ArraySplit):
         values = split.images[split.rows[example]]
     else:
-        values = decode.decode(split.read(example), 2 * settings.short_side, settings.pixel_range)
+        data = split.read(example)
+        values = decode.decode(data, 2 * settings.short_side, settings.pixel_range)
+        frame = settings.short_side == FULL_DETAIL and jpeg.plain_frame(data)
+        if frame and min(frame.height, frame.width) <= FULL_DETAIL:
+            return data
     image = decode.to_pillow(values)
     small, scale = min(image.size) < PHOTO_SIDE, settings.short_side / min(image.size)
     if scale < 1:

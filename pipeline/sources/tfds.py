@@ -68,7 +68,8 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     except (ValueError, TypeError):
         raise InputError(f"{tree.path(record)} is damaged. Copy it again.") from None
     dataset = replace(dataset, pixel_range=tuple(plan.get("pixel_range") or ()))
-    return dataset.described(layout="Shards that pipeline.prepare wrote.")
+    shrunk_to = plan.get("short_side", 0) * plan.get("has_shrunk", True)
+    return dataset.described(layout="Shards that pipeline.prepare wrote.", shrunk_to=shrunk_to)
 
 
 def read_prepared(tree: Tree, folder: str, known: Dataset) -> Dataset:

@@ -15,7 +15,7 @@ from trainer.config.plan import Plan
 from trainer.config.settings import Settings
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.progress import Progress
-from trainer.tasks.task import Report, Scores
+from trainer.tasks.task import Scores
 
 
 class Timing(NamedTuple):
@@ -48,7 +48,16 @@ class RunView:
 
     @property
     def ended(self) -> bool:
-        return self.step == self.plan.steps
+        """Whether no step will follow."""
+        return (
+            self.step == self.plan.steps
+            or 0 < self.settings.schedule.patience <= self.progress.since_best
+        )
+
+    @property
+    def scores(self) -> Scores:
+        """Those of the weights that the run ends with, if it ends now."""
+        return (self.settings.schedule.patience and self.progress.best) or self.progress.validation
 
 
 class Measured(NamedTuple):
@@ -58,10 +67,9 @@ class Measured(NamedTuple):
 
 
 class Validated(NamedTuple):
-    """The scores on the validation split. The last of a run may have a report."""
+    """The scores on the validation split."""
 
     scores: Scores
-    report: Callable[[], Report | None]
 
     @property
     def counts(self) -> bool:
@@ -94,6 +102,9 @@ class Callback:
 
     def on_validated(self, run: RunView, reply: Validated) -> None:
         """The same, for a validation that `counts`."""
+
+    def on_end(self, run: RunView) -> None:
+        """Once the run has the weights that it ends with. The last callback is called first."""
 
     def close(self) -> None:
         """However the run ends."""

@@ -16,12 +16,13 @@ import tensorflow as tf
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.plugins.pr_curve import summary as pr_curve
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 from pipeline.errors import Failure
 from pipeline.storage import files
 
-BINS = 64
+BINS, THRESHOLDS = 64, 101
 
 
 class EventFile:
@@ -56,7 +57,14 @@ class EventFile:
     def text(self, step: int, tag: str, text: str) -> None:
         """As an indented code block, which nothing in `text` can break out of."""
         block = "\n".join(f"    {line}" for line in text.splitlines())
-        self._write(step, summary=Summary.FromString(text_pb(tag, block).SerializeToString()))
+        self.summary(step, text_pb(tag, block))
+
+    def pr_curve(self, step: int, tag: str, truths: np.ndarray, probabilities: np.ndarray) -> None:
+        self.summary(step, pr_curve.pb(tag, truths, probabilities, THRESHOLDS))
+
+    def summary(self, step: int, made: Summary) -> None:
+        """A plugin's, which may be of TensorFlow's copy of the class."""
+        self._write(step, summary=Summary.FromString(made.SerializeToString()))
 
     def graph(self, graph: tf.Graph) -> None:
         self._write(0, graph_def=graph.as_graph_def().SerializeToString())

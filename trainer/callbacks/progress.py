@@ -42,6 +42,10 @@ class ProgressBar(Callback):
     def on_validated(self, run: RunView, reply: Validated) -> None:
         self._say(run, f"validation {summary(reply.scores)}")
 
+    def on_end(self, run: RunView) -> None:
+        if (best := run.scores["step"]) != run.step:
+            self._say(run, f"no gain since step {best:,}, so the run ends with the weights of that")
+
     def close(self) -> None:
         self.bar.close()
 

@@ -39,6 +39,10 @@ class Saving(Callback):
         if run.progress.best["step"] == run.step:
             self.checkpoints.save(run.snapshot(False), BEST)
 
+    def on_end(self, run: RunView) -> None:
+        if run.settings.schedule.patience:
+            self.checkpoints.save(run.snapshot(True))
+
     def close(self) -> None:
         self.checkpoints.wait()
 

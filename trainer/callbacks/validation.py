@@ -8,7 +8,7 @@ from trainer.inference.evaluator import Evaluator
 
 class Validation(Callback):
     def __init__(self, evaluator: Evaluator, team: Team) -> None:
-        self.evaluator, self.team = evaluator, team
+        self.evaluator, self.team, self.scored_step = evaluator, team, 0
 
     def on_start(self, run: RunView) -> Validated | None:
         return self.on_step(run)  # A stop may have cut the last one short.
@@ -28,4 +28,16 @@ class Validation(Callback):
             return None
         if run.ended and scores["examples"] and team.cluster.is_chief:
             advice.require_finite(run.settings, run.step, scores["loss"])
-        return Validated(scores, self.evaluator.report)
+        self.scored_step = run.step
+        return Validated(scores)
+
+    def on_end(self, run: RunView) -> None:
+        """The evaluator's report must be of the weights that the run ends with."""
+
+        def stops() -> bool:
+            self.team.at("validating the final weights")
+            return False
+
+        if self.scored_step != run.scores["step"]:
+            self.team.at("validating the final weights", PATIENCE)
+            self.evaluator(stops)

@@ -4,21 +4,22 @@ Each function lays values under those that are already decided, so what the user
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeline.errors import InputError
+from pipeline.images import sizes
 from pipeline.images.settings import Preprocessing
-from pipeline.index.dataset import Dataset
+from pipeline.index.dataset import Dataset, pixel_max
 from pipeline.loading import survey
 from pipeline.runtime import schema
 from pipeline.runtime.schema import Values
 from pipeline.sources import datasets
 from pipeline.storage import store
-from trainer.config import batch_size, networks, recipes
+from trainer.config import batch_size, keras_defaults, networks, recipes
 from trainer.config.hardware import Hardware
-from trainer.config.networks import Network
+from trainer.config.networks import KerasNetwork, Network
 from trainer.config.plan import Plan
-from trainer.config.settings import GROUPS, Settings
+from trainer.config.settings import GROUPS, LossSettings, OptimizerSettings, Settings
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +54,20 @@ _RATES = {
 # Measured, or chosen for the devices, so a resume keeps the run's own values.
 _INHERITED = (
     *("defaults", "precision", "mean", "std"),
-    *("sync_bn", "batch_size", "warmup", "shuffle"),
+    *("sync_bn", "batch_size", "warmup", "shuffle", "image_size"),
 )
 # A resume does not need the weights that the run began with.
 _OF_THE_WEIGHTS = (
-    *("model", "image_size", "channels", "center_crop", "interpolation"),
+    *("model", "channels", "center_crop", "interpolation"),
     *("crop", "flip", "min_crop_area", "crop_padding"),
 )
+# What the recipe `further` takes over from the run that made the weights.
+_FURTHER = (
+    *schema.fields(OptimizerSettings, LossSettings),
+    *("learning_rate", "reference_batch", "base_batch_size", "balance", "stochastic_depth"),
+    *("randaugment", "randaugment_ops", "color_jitter", "random_erasing", "mixup", "cutmix"),
+)
+FURTHER_RATE = 0.1
 
 
 @dataclass(frozen=True)
@@ -67,13 +75,23 @@ class StartingPoint:
     """What `--weights` means for the settings.
 
     `keeps_statistics` says that the mean and std suit this data's pixels. `crops` holds the crops
-    and flips of the run that made the weights, and its image size, if they suit this data.
+    and flips of the run that made the weights, and its image size, if they suit this data. `recipe`
+    is from `for_going_further`, if that run learned the same from some of these images.
     """
 
-    network: Network
+    network: Network | KerasNetwork
     preprocessing: Preprocessing
     keeps_statistics: bool
     crops: Values
+    recipe: Values = field(default_factory=dict)
+
+
+def for_going_further(run: Settings) -> Values:
+    """A run at its full rate would first undo what it has learned. A frozen one has no rate."""
+    share, batch = 1 if run.recipe.defaults == "further" else FURTHER_RATE, run.sampling.batch_size
+    values = run.plain() | {"reference_batch": batch, "base_batch_size": batch}
+    values["learning_rate"] *= share
+    return {} if run.model.freeze else {name: values[name] for name in _FURTHER}
 
 
 def model_dir(given: Values) -> str:
@@ -91,6 +109,10 @@ def inherited(given: Values, earlier: Settings, everything: bool, replicas: int)
     """`given`, and what a resume keeps: `everything` where the run began under other defaults."""
     values = schema.check(GROUPS, earlier.plain())
     names = {*_INHERITED, *(_OF_THE_WEIGHTS if "weights" in given else ())}
+    if earlier.recipe.defaults == "further":
+        names |= values.keys() & _FURTHER
+    if isinstance(network := earlier.model.network, KerasNetwork) and network.is_code:
+        names -= {"model"}  # Only the user ever names code.
     if everything:
         names |= schema.fixed(values, *GROUPS).keys() - {"weights", "epochs", "steps"}
     also: Values = {
@@ -113,7 +135,15 @@ def resolve(
     """`of_task` holds the task's defaults, and `kept` what `inherited` gives a resumed run."""
     examples = len(dataset.train)
     values = _with_weights(kept or given, start) if start else kept or given
-    values = _with_recipe(values, "finetune" if "weights" in given else of_task["defaults"])
+    if isinstance(network := _network(CLASSIC | values), KerasNetwork):
+        of_task = keras_defaults.usual_recipe(of_task)
+    goes_on = (
+        start and start.recipe and (isinstance(network, KerasNetwork) or network == start.network)
+    )
+    usual = "further" if goes_on else "finetune" if "weights" in given else of_task["defaults"]
+    values = _with_recipe(values, usual, start.recipe if start else {})
+    if isinstance(network, KerasNetwork):
+        values = keras_defaults.apply(values, kept or given, network, pixel_max(dataset.train))
     values = CLASSIC | of_task | {"epochs": 90.0 if examples >= 100_000 else 30.0} | values
     base = values.get("base_batch_size") or survey.batch_size(examples)
     values = {"batch_size": batch_size.suited(values, base, hardware.replicas, examples)} | values
@@ -126,16 +156,20 @@ def resolve(
     if has_grown and "warmup" not in (kept or given):
         long_warmup = round(min(batch_size.WARMUP_EPOCHS / epochs, LONGEST_WARMUP), 4)
         values["warmup"] = max(values["warmup"], long_warmup)
-    if plan.steps < FEWEST_STEPS_TO_GROW:  # Batch norm's statistics would not catch up.
+    # Batch norm's statistics would not catch up, or the run might stop before it has grown.
+    if plan.steps < FEWEST_STEPS_TO_GROW or "patience" in values:
         values |= {k: (kept or given).get(k, CLASSIC[k]) for k in ("start_size", "shallow_until")}
     if start and start.crops:
         values = _with_crops(values, start, is_area_given="min_crop_area" in given)
     strength = min(epochs / 100, 1) ** 0.25 if values["gentle_crops"] else 1
     center_crop = (start and start.preprocessing.center_crop) or survey.CENTER_CROP
-    values = survey.defaults_for(dataset, values, strength, center_crop)
+    usual_size = start.preprocessing.image_size if start else 0
+    values = survey.defaults_for(dataset, values, strength, center_crop, usual_size)
+    if isinstance(network, KerasNetwork) and network.takes_any_size and "image_size" not in given:
+        values["image_size"] = keras_defaults.large_enough(values["image_size"], network)
     values = _with_rates(values, grown_from=base if has_grown else 0)
     values = {"log_steps": min(max(plan.steps // 100, 1), 100), "task": dataset.task} | values
-    return _checked(Settings.of(_for_hardware(_in_stored_form(values), hardware)))
+    return _checked(Settings.of(_for_hardware(_in_stored_form(values), hardware)), dataset)
 
 
 def check_devices(settings: Settings, replicas: int, begun: bool) -> None:
@@ -155,18 +189,21 @@ def check_devices(settings: Settings, replicas: int, begun: bool) -> None:
 
 def _with_weights(values: Values, start: StartingPoint) -> Values:
     own = start.preprocessing
-    values = {"model": networks.name_of(start.network) or start.network} | values
+    values = {"model": networks.as_setting(start.network)} | values
     networks.check_deepening(start.network, _network(values))
     if values.get("channels", own.channels) != own.channels:
         raise InputError(f"channels is {values['channels']}, but the weights take {own.channels}.")
-    names = ["image_size", "channels", "interpolation"] + ["mean", "std"] * start.keeps_statistics
+    names = ["channels", "interpolation"] + ["mean", "std"] * start.keeps_statistics
+    # Other images may have another shape, of the same area.
+    names += ["image_size"] * bool(start.recipe or start.crops or not start.network.takes_any_size)
     names += ["pixel_range"] * bool(own.pixel_range)
     return {name: getattr(own, name) for name in names} | values
 
 
-def _with_recipe(values: Values, usual: str) -> Values:
+def _with_recipe(values: Values, usual: str, of_the_weights: Values) -> Values:
     name = values.get("defaults", usual)
     recipe = {} if name == "classic" else recipes.shipped(name)
+    recipe = (schema.check(GROUPS, of_the_weights) if name == "further" else {}) | recipe
     if values.get("optimizer") not in (None, recipe.get("optimizer")):
         recipe = {k: v for k, v in recipe.items() if k not in recipes.TUNED_FOR_OPTIMIZER}
     if "learning_rate" in values:  # A rate that is given is meant as it is.
@@ -176,7 +213,8 @@ def _with_recipe(values: Values, usual: str) -> Values:
 
 def _with_crops(values: Values, start: StartingPoint, is_area_given: bool) -> Values:
     own = start.crops
-    padding = own["crop_padding"] * values["image_size"] // own["image_size"]
+    new, old = (min(sizes.sides(x["image_size"])) for x in (values, own))
+    padding = own["crop_padding"] * new // old
     values = {"crop": own["crop"], "flip": own["flip"], "crop_padding": padding} | values
     if not is_area_given and own["min_crop_area"] > values.get("min_crop_area", 0):
         values["min_crop_area"] = own["min_crop_area"]  # It is gentler than the recipe's.
@@ -222,7 +260,7 @@ def _for_hardware(values: Values, hardware: Hardware) -> Values:
     return {"reduce_precision": values["precision"] if hardware.workers > 1 else "float32"} | values
 
 
-def _network(values: Values) -> Network:
+def _network(values: Values) -> Network | KerasNetwork:
     return networks.find(recipes.load_model(values["model"]))
 
 
@@ -234,10 +272,22 @@ def refuse_contradictions(values: Values) -> None:
         raise InputError("--freeze keeps trained weights as they are, so it needs --weights.")
     if len(values.get("resize_at", ())) > 8:
         raise InputError("resize_at takes at most 8 values, since each size is compiled anew.")
+    if values.get("patience") and values.get("eval_freq") == 0:
+        raise InputError("--patience counts validations, so --eval_freq must be at least 1.")
+    if (
+        values.get("model")
+        and isinstance(values["model"], str)
+        and values["model"] not in networks.NETWORKS
+    ):
+        keras_defaults.refuse_resnet_methods(values)
 
 
-def _checked(settings: Settings) -> Settings:
+def _checked(settings: Settings, dataset: Dataset) -> Settings:
     model, size = settings.model, settings.preprocessing.image_size
     refuse_contradictions(settings.plain())
     networks.check_size(model.network, size, settings.schedule.test_size or size)
+    if settings.schedule.patience and not len(dataset.validation):
+        raise InputError("--patience goes by a validation split, and the data has none.")
+    if settings.sampling.balance and not dataset.classes:
+        raise InputError("--balance is for classes, but the data has values.")
     return settings

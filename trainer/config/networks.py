@@ -1,10 +1,20 @@
 """Every network as data: a stem, stages, a kind of block and of shortcut, and a head."""
 
+import importlib.util
+import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from pathlib import Path
+from typing import ClassVar, Literal
 
 from pipeline.errors import InputError
-from pipeline.runtime.schema import setting
+from pipeline.images import sizes
+from pipeline.images.sizes import Size
+from pipeline.runtime.schema import optional, setting
+
+APPLICATION = "keras:"
+APPLICATION_MEAN = 127.5  # The mean and the deviation by which its images are normalised.
+# What `model` holds for a Keras model that `trainer.train` was given, or that came with weights.
+GIVEN, STORED = "python", "stored"
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,12 @@ class Stem:
     padded: bool = setting(True, "Pad evenly by half the kernel.")
     normalize: bool = setting(True, "Batch norm, if the network has it.")
     max_pool: bool = setting(True, "End with a 3x3 max pool of stride 2.")
+    inner: tuple[int, ...] = optional(
+        (),
+        "Widths of convolutions that come first. The first has the stride.",
+        at_least=1,
+        at_most=8192,
+    )
 
 
 @dataclass(frozen=True)
@@ -42,10 +58,54 @@ class Network:
     normalize: bool = setting(True, "Batch norm after each convolution, else a bias.")
     relu_after_sum: bool = setting(True, "End each block with a ReLU.")
     head: Literal["pool", "flatten"] = setting("pool", "What comes before the linear output.")
+    groups: int = setting(
+        1, "Groups of a bottleneck's middle convolution.", at_least=1, at_most=256
+    )
+    group_width: int = setting(
+        64, "Channels in each of them, for each 64 of the stage's width.", at_least=1, at_most=1024
+    )
+    average_shortcut: bool = setting(False, "A projection pools, in place of its stride.")
+    squeeze: bool = setting(False, "Each branch ends with squeeze and excitation.")
 
     def __post_init__(self) -> None:
         if self.kernel % 2 == 0:
             raise InputError(f"model.kernel must be odd, not {self.kernel}.")
+        if self.block != "bottleneck" and (self.groups, self.group_width) != (1, 64):
+            raise InputError("model.groups and model.group_width need block: bottleneck.")
+
+    @property
+    def takes_any_size(self) -> bool:
+        return self.head == "pool"
+
+
+@dataclass(frozen=True)
+class KerasNetwork:
+    """A Keras model that is not ours: `keras:NAME`, `MODULE:FUNCTION`, GIVEN or STORED.
+
+    `config` is its Keras config as JSON, once that is known, and if it has one.
+    """
+
+    source: str
+    config: str = ""
+
+    normalize: ClassVar[bool] = False  # It has none of our batch norm.
+
+    @property
+    def takes_any_size(self) -> bool:
+        """An application is built anew for each size. Its weights then show whether they fit."""
+        return self.source.startswith(APPLICATION)
+
+    @property
+    def is_code(self) -> bool:
+        return self.source != STORED and not self.source.startswith(APPLICATION)
+
+
+def applications() -> list[str]:
+    """The networks of `keras.applications`, found without the seconds that its import takes."""
+    package = importlib.util.find_spec("keras")
+    assert package and package.origin
+    text = (Path(package.origin).parent / "applications" / "__init__.py").read_text()
+    return re.findall(r" as ([A-Z]\w+)", text)
 
 
 def halving_stages(blocks: tuple[int, ...], width: int) -> tuple[Stage, ...]:
@@ -67,8 +127,20 @@ _RESIDUAL = {
     },
 }
 
+_D = {"stem": Stem(3, inner=(32, 32)), "average_shortcut": True}
+
 NETWORKS: dict[str, Network] = {
     **{f"resnet{depth}": network for depth, network in _RESIDUAL.items()},
+    **{f"resnet{n}d": replace(_RESIDUAL[n], **_D) for n in (18, 34, 50, 101, 152)},  # type: ignore[arg-type]
+    **{f"seresnet{n}": replace(_RESIDUAL[n], squeeze=True) for n in (18, 34, 50, 101, 152)},
+    **{f"wide_resnet{n}_2": replace(_RESIDUAL[n], group_width=128) for n in (50, 101)},
+    **{
+        f"{se}resnext{n}_32x{width}d": replace(
+            _RESIDUAL[n], groups=32, group_width=width, squeeze=bool(se)
+        )
+        for se in ("", "se")
+        for n, width in ((50, 4), (101, 4), (101, 8))
+    },
     **{f"plain{depth}": replace(network, shortcut="none") for depth, network in _RESIDUAL.items()},
     "resnet_mnist": Network(
         Stem(3, 16, 1, padded=False, normalize=False, max_pool=False),
@@ -93,27 +165,43 @@ NETWORKS: dict[str, Network] = {
 }
 
 
-def find(model: str | Network) -> Network:
+def find(model: str | Network) -> Network | KerasNetwork:
     """The description behind a setting that may be a name."""
-    return NETWORKS[model] if isinstance(model, str) else model
+    return (NETWORKS.get(model) or KerasNetwork(model)) if isinstance(model, str) else model
 
 
 def name_of(network: Network) -> str | None:
     return next((name for name, known in NETWORKS.items() if known == network), None)
 
 
-def check_size(network: Network, own: int, wanted: int) -> None:
+def as_setting(network: Network | KerasNetwork) -> str | Network:
+    """What `model` holds for a network that came with weights. It never names code."""
+    if isinstance(network, KerasNetwork):
+        return STORED if network.is_code else network.source
+    return name_of(network) or network
+
+
+def check_size(network: Network | KerasNetwork, own: Size, wanted: Size) -> None:
     """Whether weights that were trained at the size `own` work at the size `wanted`."""
-    if network.head == "flatten" and wanted != own:
-        raise InputError(f"This model flattens its last map, so it only takes {own} px images.")
-    if network.stem and not network.stem.padded and wanted < network.stem.kernel:
+    if not network.takes_any_size and wanted != own:
+        why = "flattens its last map" if isinstance(network, Network) else "was built for one size"
+        raise InputError(f"This model {why}, so it only takes {own} px images.")
+    if isinstance(network, KerasNetwork):
+        return
+    if network.stem and not network.stem.padded and min(sizes.sides(wanted)) < network.stem.kernel:
         raise InputError(
             f"image_size must be at least {network.stem.kernel} for this model's stem."
         )
 
 
-def check_deepening(trained: Network, wanted: Network) -> None:
+def check_deepening(trained: Network | KerasNetwork, wanted: Network | KerasNetwork) -> None:
     """`wanted` must be `trained`, or the same with more blocks at the ends of its stages."""
+    if isinstance(trained, KerasNetwork) or isinstance(wanted, KerasNetwork):
+        if type(trained) is not type(wanted):  # Otherwise only the weights' shapes can tell.
+            raise InputError(
+                "--model must be the network of the weights. Leave it out to take that."
+            )
+        return
     pairs = zip(wanted.stages, trained.stages, strict=False)
     cut = tuple(replace(new, blocks=min(new.blocks, old.blocks)) for new, old in pairs)
     if len(wanted.stages) != len(cut) or replace(wanted, stages=cut) != trained:

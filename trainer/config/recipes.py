@@ -1,5 +1,6 @@
 """Reads recipes and network descriptions from YAML, and lays flags over them."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 from pipeline.errors import InputError
 from pipeline.runtime import schema
 from pipeline.runtime.schema import Values, optional, setting
+from trainer.config import networks
 from trainer.config.networks import NETWORKS, Network
 from trainer.config.settings import GROUPS, Config
 
@@ -78,10 +80,17 @@ def recipe_of(flags: Values) -> str | None:
 
 
 def load_model(model: str | Network) -> str | Network:
-    """A known name or a description as it is, and a YAML file as its description."""
+    """A name, a function's place or a description as it is, and a YAML file as its description."""
     if isinstance(model, Network) or model in NETWORKS:
         return model
+    if model.startswith(networks.APPLICATION):
+        known, name = networks.applications(), model.removeprefix(networks.APPLICATION)
+        if not (found := [x for x in known if x.lower() == name.lower()]):
+            raise InputError(f"keras.applications has no {name}. {schema.suggest(name, known)}")
+        return networks.APPLICATION + found[0]
     if not model.lower().endswith(_SUFFIXES):
+        if model in (networks.GIVEN, networks.STORED) or re.fullmatch(r".+:[A-Za-z_][\w.]*", model):
+            return model
         raise InputError(f"There is no model {model!r}. {schema.suggest(model, NETWORKS)}")
     return schema.parse(Network, read_yaml(Path(model).expanduser()), "model.")
 

@@ -3,22 +3,25 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from pipeline.images import sizes
 from pipeline.images.settings import Augmentation, Preprocessing
+from pipeline.images.sizes import Size
 from pipeline.loading.settings import InputSettings, LoaderSettings, Sampling
 from pipeline.runtime import schema
-from pipeline.runtime.schema import Values, derived, optional, setting
+from pipeline.runtime.schema import Values, derived, optional, parsed_by, setting
 from pipeline.sources.settings import DataSettings
 from trainer.config import networks
-from trainer.config.networks import Network
+from trainer.config.networks import KerasNetwork, Network
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeSettings:
     """How the settings that you leave open are chosen."""
 
-    defaults: Literal["classic", "fast", "finetune"] = derived(
-        "The recipe that decides the settings left open. By default finetune with --weights; else "
-        "fast for up to 100,000 images, unless a recipe is given.",
+    defaults: Literal["classic", "fast", "finetune", "further"] = derived(
+        "The recipe that decides the settings left open. By default finetune with --weights, or "
+        "further if they were trained on this data; else fast for up to 100,000 images, unless a "
+        "recipe is given.",
         resumable=True,
     )
     gentle_crops: bool = derived(
@@ -45,11 +48,13 @@ class ModelSettings:
     """The model, and how it is computed."""
 
     model: str | Network = derived(
-        "A network's name, or a YAML file that describes one. See docs/models.md. By default "
-        "that of --weights, else resnet34.",
+        "A network's name, a YAML file that describes one, keras:NAME or MODULE:FUNCTION. See "
+        "docs/models.md. By default that of --weights, else resnet34.",
     )
     weights: str = optional(
-        "", "Start from these: a run folder, a checkpoint, a .safetensors file or hf:OWNER/NAME."
+        "",
+        "Start from these: a run folder, a checkpoint, a .safetensors or .keras file, "
+        "or hf:OWNER/NAME.",
     )
     freeze: bool = setting(False, "With --weights, train only the head.")
     zero_init_residual: bool = derived("Start each residual branch at zero.")
@@ -78,7 +83,7 @@ class ModelSettings:
     )
 
     @property
-    def network(self) -> Network:
+    def network(self) -> Network | KerasNetwork:
         return networks.find(self.model)
 
 
@@ -182,11 +187,19 @@ class ScheduleSettings:
         at_least=0,
         below=1,
     )
-    test_size: int = optional(
+    test_size: Size = parsed_by(
+        sizes.parse,
+        optional(0, "Size of the images in validation and afterwards. By default image_size."),
+    )
+    best_metric: str = optional(
+        "",
+        "The validation score that best.npz and patience go by. By default top1, "
+        "mean_average_precision or loss.",
+    )
+    patience: int = optional(
         0,
-        "Side of the images in validation and afterwards. By default image_size.",
+        "Stop after so many validations without a gain, and end with the best weights.",
         at_least=1,
-        at_most=4096,
     )
 
 

@@ -41,6 +41,9 @@ class Cluster:
         return host.strip("[]"), int(port)
 
 
+SERVED: set[Cluster] = set()  # Those whose ports TensorFlow has taken over, which is for good.
+
+
 def discover(strategy: str = "auto") -> Cluster:
     """TF_CONFIG wins over Slurm. Call it before TensorFlow starts."""
     slurm.keep_to_own_gpus()
@@ -142,6 +145,8 @@ def _answer(link: socket.socket, cluster: Cluster) -> bytes:
 
 def meet(cluster: Cluster, seconds: float) -> dict[int, socket.socket]:
     """Connects the chief with every other worker, and waits until DNS knows them all."""
+    if cluster in SERVED:
+        raise Failure("A run has failed on these workers. Start them all again, in new processes.")
     deadline = time.monotonic() + seconds
     links: dict[int, socket.socket] = {}
 

@@ -16,7 +16,7 @@ from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 
-from pipeline.errors import Failure, InputError
+from pipeline.errors import Failure
 from pipeline.loading.loader import Share
 from pipeline.loading.stream import without_autotuning
 from pipeline.runtime import machine
@@ -203,9 +203,4 @@ def _split_cpu(count: int) -> None:
 
 def _logical_cpus(count: int) -> list[str]:
     _split_cpu(count)
-    if len(tf.config.list_logical_devices("CPU")) < count:
-        raise InputError(
-            f"TensorFlow has already started with fewer CPU devices than cpu_replicas={count}. "
-            "Train in a new process."
-        )
     return [f"/CPU:{number}" for number in range(count)]

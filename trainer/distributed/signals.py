@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from pipeline.errors import Stopped
-from pipeline.runtime import command
+from pipeline.runtime import command, interruption
 
 
 @contextlib.contextmanager
@@ -16,7 +16,7 @@ def deferred(requested: threading.Event) -> Iterator[None]:
 
     def handle(number: int, frame: object) -> None:
         if number == signal.SIGINT and number in received:
-            command.leave(Stopped("Stopped without saving. The last checkpoint is kept."))
+            interruption.current()(Stopped("Stopped without saving. The last checkpoint is kept."))
         received.append(number)
         requested.set()
 

@@ -1,8 +1,8 @@
 """What workers say to each other beside TensorFlow, and the watchdog that ends a stuck run.
 
 Each worker keeps one connection to the chief. Only the chief's state is ever saved, so the chief
-decides when a run ends and tells the rest. They then exit from a thread, since their main thread
-may be blocked for good inside an all-reduce.
+decides when a run ends and tells the rest. A thread then ends their run, since the run's own
+may be blocked inside an all-reduce: see `interruption`.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 from pipeline.errors import Diverged, Failure, InputError, Stopped
-from pipeline.runtime import command
+from pipeline.runtime import interruption
 from trainer.distributed import signals
 from trainer.distributed.cluster import Cluster
 
@@ -33,7 +33,7 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.lock = connection, threading.RLock()
-        self.inbox: queue.SimpleQueue[tuple[Any, bytes]] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[tuple[Any, bytes] | Failure] = queue.SimpleQueue()
         self.silence, self.where = 0.0, "starting"
 
     def send(self, kind: str, value: object = None, data: bytes = b"") -> None:
@@ -47,6 +47,11 @@ class Link:
         if self.lock.acquire(timeout=wait):
             self.send(kind, value)
             self.lock.release()
+
+    def receive(self) -> tuple[Any, bytes]:
+        if isinstance(found := self.inbox.get(), Failure):
+            raise found
+        return found
 
     def messages(self) -> Iterator[tuple[str, Any, bytes]]:
         with contextlib.suppress(OSError, EOFError):
@@ -73,9 +78,9 @@ def _failure_of(worker: int, exit_status: int, message: str) -> Failure:
 class Team:
     """All workers of a run, seen from one. A lone worker is a chief without links."""
 
-    def __init__(self, cluster: Cluster, links: dict[int, socket.socket], timeout: float) -> None:
+    def __init__(self, cluster: Cluster, links: dict[int, Link], timeout: float) -> None:
         self.cluster, self.timeout = cluster, timeout
-        self.links = {worker: Link(links[worker]) for worker in sorted(links)}
+        self.links = dict(sorted(links.items()))
         self.stop = threading.Event()  # A signal or a fault has reached some worker.
         self.cause: Failure | None = None  # That fault.
         self.note_hang: Callable[[], bool] = lambda: False  # Returns whether it is a repeat.
@@ -84,7 +89,10 @@ class Team:
         self._signals = contextlib.ExitStack()
         self._phase, self._limit, self._age = "reading the data", float("inf"), 0.0
         self._over, self._ending = threading.Event(), threading.Lock()
-        self._chief_knows = threading.Event()
+        self._chief_knows, self._interrupt = threading.Event(), interruption.current()
+        self._interrupt.wakers += [link.inbox.put for link in self.links.values()]
+        self._interrupt.wakers.append(lambda _: self._chief_knows.set())
+        self._first_cause: Failure | None = None
         self._readers = [
             threading.Thread(target=self._listen, args=(w,), daemon=True) for w in self.links
         ]
@@ -95,15 +103,20 @@ class Team:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, Failure):
-            self._tell(error)
+        """After a good end the links stay open, and can serve another run."""
+        cause = self._tell(error) if isinstance(error, Failure) else error
         self._over.set()
-        for reader in self._readers if self.cluster.is_chief and not error else ():
-            reader.join(5)  # TensorFlow would abort any worker that outlives the chief.
         for link in self.links.values():
             with contextlib.suppress(OSError):
-                link.connection.shutdown(socket.SHUT_WR)
+                if error:
+                    link.connection.shutdown(socket.SHUT_WR)
+                elif not self.cluster.is_chief:
+                    link.send("bye")
+        for reader in () if error else self._readers:
+            reader.join(5)  # TensorFlow would abort any worker that outlives the chief.
         self._signals.close()
+        if cause and cause is not error:
+            raise cause
 
     def defer_signals(self) -> None:
         """From now on a signal only sets `stop`, so that no second one cuts a save or upload."""
@@ -115,20 +128,21 @@ class Team:
 
     def at(self, phase: str, patience: float = 1) -> None:
         """Notes progress. The next must come within `patience` times the time-out."""
+        self._interrupt.check()
         self._phase, self._age = phase, 0.0
         self._limit = self.timeout if patience == 1 else max(patience * self.timeout, 120)
 
     def gather(self, value: object) -> list[Any]:
         """The chief gets every worker's value. The others get their own, without waiting."""
         if self.cluster.is_chief:
-            return [value, *(link.inbox.get()[0] for link in self.links.values())]
+            return [value, *(link.receive()[0] for link in self.links.values())]
         self.links[0].send("value", value)
         return [value]
 
     def broadcast(self, value: object, data: bytes = b"") -> tuple[Any, bytes]:
         """Every worker gets the chief's arguments."""
         if not self.cluster.is_chief:
-            return self.links[0].inbox.get()
+            return self.links[0].receive()
         for link in self.links.values():
             link.send("value", value, data)
         return value, data
@@ -137,7 +151,7 @@ class Team:
         """Every worker gets the bytes of all."""
         parts = [data]
         if self.cluster.is_chief:
-            parts += [link.inbox.get()[1] for link in self.links.values()]
+            parts += [link.receive()[1] for link in self.links.values()]
         else:
             self.links[0].send("value", None, data)
         lengths, whole = self.broadcast(list(map(len, parts)), b"".join(parts))
@@ -150,7 +164,7 @@ class Team:
     def finish(self, result: dict[str, Any] | None) -> dict[str, Any]:
         """The last broadcast, after which a worker that leaves is not missed."""
         if not self.cluster.is_chief:
-            return self.links[0].inbox.get()[0]
+            return self.links[0].receive()[0]
         self._over.set()
         for link in self.links.values():
             link.send("result", result)
@@ -175,20 +189,26 @@ class Team:
             self._chief_knows.wait()
 
     def await_end(self) -> NoReturn:
-        """Leaves the next move to the chief, whose word or whose silence ends this process."""
+        """Leaves the next move to the chief, whose word or whose silence ends this run."""
         while True:
-            time.sleep(60)
+            time.sleep(BEAT_SECONDS)
+            self._interrupt.check()
 
     def end(self, failure: Failure) -> NoReturn:
-        """Ends this process and all others, from any thread."""
-        self._tell(failure)
-        command.leave(failure)
+        """Ends the run on this worker and on all others, from one of the team's threads."""
+        if self._tell(failure) is failure:
+            self._interrupt(failure)
+        raise SystemExit
 
-    def _tell(self, failure: Failure) -> None:
-        self._ending.acquire()  # The first cause is the true one: later ones wait for the exit.
-        self._over.set()
-        for link in self.links.values():
-            link.send_if_free("end", [failure.exit_status, str(failure)], wait=0.2)
+    def _tell(self, failure: Failure) -> Failure:
+        """Returns the first cause, which is the true one, and the only one that is told."""
+        with self._ending:
+            if not self._first_cause:
+                self._first_cause = failure
+                self._over.set()
+                for link in self.links.values():
+                    link.send_if_free("end", [failure.exit_status, str(failure)], wait=0.2)
+            return self._first_cause
 
     def _listen(self, worker: int) -> None:
         link = self.links[worker]
@@ -206,9 +226,13 @@ class Team:
                 self._chief_knows.set()
             elif kind == "end" and not self.over:
                 self.end(_failure_of(worker, *value))
+            elif kind == "bye":
+                return
+            elif kind == "result":
+                self._over.set()
+                link.inbox.put((value, data))
+                return
             elif kind != "end":
-                if kind == "result":
-                    self._over.set()
                 link.inbox.put((value, data))
         if not self.over:
             self.end(

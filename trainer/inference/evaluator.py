@@ -71,7 +71,7 @@ class Evaluator:
             self._found = {name: x.reshape(-1, *shape) for (name, shape), x in columns}
         counted = np.flatnonzero(self._found.get("weights", ()))
         if not len(counted):
-            return {"examples": 0} | dict.fromkeys(self.task.metrics)
+            return {"examples": 0} | dict.fromkeys(self.task.scores)
         found = {name: x[counted] for name, x in self._found.items()}
         means = {name: float(found[name].mean(dtype=np.float64)) for name in self.task.metrics}
         totals = self.task.totals(found, self.loader.split.targets[counted])

@@ -20,11 +20,15 @@ FORMAT = 1  # Of the JSON file.
 
 
 class Format(NamedTuple):
-    """A module in `formats/`, its files' ending (none for a folder), and a package it needs."""
+    """A module in `formats/`, its files' ending (none for a folder), and a package it needs.
+
+    A folder has the JSON file `inside`.
+    """
 
     module: str
     suffix: str = ""
     needs: str = "tensorflow"
+    inside: str = "assets.extra/model.json"
 
 
 FORMATS = {
@@ -32,6 +36,7 @@ FORMATS = {
     "keras": Format("keras_file", ".keras"),
     "onnx": Format("onnx", ".onnx", needs="tf2onnx"),
     "litert": Format("litert", ".tflite"),
+    "safetensors": Format("timm_folder", inside="model.json"),
 }
 
 
@@ -42,7 +47,9 @@ class ExportSettings(WeightsSettings):
     format: str = optional(
         "", f"One of: {', '.join(FORMATS)}. By default by the end of --output, else saved_model."
     )
-    output: str = optional("", "The file, or for saved_model the folder. It may be in a bucket.")
+    output: str = optional(
+        "", "The file, or for saved_model and safetensors the folder. It may be in a bucket."
+    )
 
 
 def export(settings: ExportSettings) -> tuple[str, str]:
@@ -52,7 +59,7 @@ def export(settings: ExportSettings) -> tuple[str, str]:
     output = store.locate(settings.output)
     chosen = _choose(settings.format.lower(), output)
     parent, name = store.parent_and_name(output) if chosen.suffix else (output, "")
-    beside = f"{name}.json" if name else "assets.extra/model.json"
+    beside = f"{name}.json" if name else chosen.inside
     is_earlier = {"format", "input", "resize"} <= delivery.read_json(f"{parent}/{beside}").keys()
     for path in (output, f"{parent}/{beside}"):
         if not is_earlier and delivery.exists(path):
@@ -62,12 +69,10 @@ def export(settings: ExportSettings) -> tuple[str, str]:
     trained = open_weights(settings).for_pixels(255.0)
     with delivery.into(parent) as folder, files.writing(Path(output)):
         machine.import_tensorflow()
-        from trainer.inference import folding
-
         writer = importlib.import_module(f"{__package__}.formats.{chosen.module}")
-        writer.write(folding.stock_model(trained), folder / name)
+        writer.write(trained, folder / name, described := describe(trained))
         (folder / beside).parent.mkdir(exist_ok=True)
-        (folder / beside).write_text(json.dumps(describe(trained), indent=2) + "\n")
+        (folder / beside).write_text(json.dumps(described, indent=2) + "\n")
     return output, f"{parent}/{beside}"
 
 
@@ -85,7 +90,7 @@ def _choose(given: str, output: str) -> Format:
     if not (named or chosen.suffix) and re.fullmatch(r"\.([a-z]+|h5|hdf5)", suffix, re.I):
         raise InputError(
             f"There is no export format for {suffix}. End --output with {', '.join(by_suffix)}, or "
-            "for a SavedModel name a folder without an ending."
+            "for a SavedModel or --format=safetensors name a folder without an ending."
         )
     if named != kind and (named or kind == "keras"):  # Keras opens a file only under its ending.
         wanted = f"a name that ends in {chosen.suffix}" if chosen.suffix else "a folder's name"
@@ -97,13 +102,15 @@ def _choose(given: str, output: str) -> Format:
 
 def describe(trained: TrainedModel) -> dict[str, Any]:
     """What a client needs to know, beside the model."""
-    own, size = trained.preprocessing, trained.preprocessing.image_size
-    short_side = int(size / own.center_crop) if own.center_crop else None
+    own = trained.preprocessing
+    height, width, _ = own.shape
+    cover = [int(side / own.center_crop) for side in (height, width)] if own.center_crop else None
+    size = f"{height} pixels high and {width} wide"
     rule = (
-        f"Resize the short side to {short_side}, rounding the long side down, and cut out the "
-        f"middle {size} x {size}"
-        if short_side
-        else f"Stretch the whole image to {size} x {size}"
+        f"Resize it, keeping its shape and rounding down, until it is just {cover[0]} high and "
+        f"{cover[1]} wide or more, and cut out the middle, {size}"
+        if cover
+        else f"Stretch the whole image until it is {size}"
     )
     scale = "to 8 bits"
     if own.pixel_range:
@@ -113,12 +120,13 @@ def describe(trained: TrainedModel) -> dict[str, Any]:
         "input": {
             "name": "images",
             "dtype": "uint8",
-            "shape": [None, size, size, own.channels],
+            "shape": [None, *own.shape],
             "channels": {1: "grey", 3: "RGB"}.get(own.channels, "as in training"),
         },
         "resize": {
-            "short_side": short_side,
-            "size": size,
+            "cover": cover,
+            "short_side": cover and min(cover),
+            "size": height if height == width else [height, width],
             "interpolation": own.interpolation,
             "pixel_range": list(own.pixel_range) or None,
             "rule": f"Turn the image upright by its EXIF orientation, scale it {scale}, put white "

@@ -30,9 +30,7 @@ def forward(trained: TrainedModel, flip_average: bool = False) -> Callable[[tf.T
 def stock_model(trained: TrainedModel) -> keras.Model:
     """uint8 pixels to what the task exports, in Keras's own layers."""
     own = trained.preprocessing
-    images = keras.Input(
-        (own.image_size, own.image_size, own.channels), dtype="uint8", name="images"
-    )
+    images = keras.Input(own.shape, dtype="uint8", name="images")
     outputs = StockFolding().run(transfer.rebuild(trained), images, own)
     return keras.Model(images, trained.task.output_layer()(outputs))
 
@@ -51,7 +49,7 @@ class Folding:
         uses_winograd = winograd.pays(x, kernel.shape, layer.stride, layer.padding, training=False)
         with tf.init_scope():
             weights = (
-                winograd.transform(kernel, x.shape[1]) if uses_winograd else tf.constant(kernel)
+                winograd.transform(kernel, x.shape[1:3]) if uses_winograd else tf.constant(kernel)
             )
         if uses_winograd:
             return tf.nn.bias_add(winograd.convolve(x, weights), bias)
@@ -87,7 +85,7 @@ class StockFolding(Folding):
         x = x if same or not layer.padding else keras.layers.ZeroPadding2D(layer.padding)(x)
         padding = "same" if same else "valid"
         stock = keras.layers.Conv2D(
-            layer.width, layer.size, layer.stride, padding, name=_name(layer)
+            layer.width, layer.size, layer.stride, padding, groups=layer.groups, name=_name(layer)
         )
         y = stock(x)
         stock.set_weights([kernel, bias])

@@ -51,30 +51,53 @@ class PredictSettings(InferenceSettings):
     csv: bool = setting(False, "Print CSV, with a row for each file.")
 
 
+class Predictor:
+    """Answers for images of the model's own size and scale."""
+
+    def __init__(self, trained: TrainedModel, flip_average: bool) -> None:
+        machine.import_tensorflow()
+        import tensorflow as tf
+
+        from trainer.inference import folding
+
+        self.task = trained.task
+        self._forward = tf.function(folding.forward(trained, flip_average), autograph=False)
+
+    def __call__(
+        self, images: Iterator[tuple[str | None, np.ndarray]], size: int, top: int
+    ) -> Iterator[Prediction]:
+        """`size` at a time. An image that has no name gets no `file`."""
+        while batch := list(itertools.islice(images, size)):
+            padded = np.stack([image for _, image in batch + batch[:1] * (size - len(batch))])
+            for (name, _), outputs in zip(batch, self._forward(padded).numpy(), strict=False):
+                yield ({"file": name} if name else {}) | self.task.prediction(outputs, top)
+
+
 def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterator[Prediction]:
     """For each readable file in or below `paths`, in order. `quiet` hides the progress bar."""
-    if not (found := [file for path in paths for file in _files(path, settings)]):
+    if not (found := [file for path in paths for file in files_in(path, settings)]):
         raise InputError("Found no image to classify.")
-    threads = max(machine.cores(), 16 * any(file.volume.ranges is not None for file in found))
-    some = in_threads(_content, found[:: len(found) // pixels.FILES + 1], threads)
-    trained = open_weights(settings).for_pixels(255.0).for_files(filter(None, some))
-    machine.import_tensorflow()
-    import tensorflow as tf
-
-    from trainer.inference import folding
-
+    trained = suited_to(found, open_weights(settings))
+    predictor = Predictor(trained, settings.flip_average)
     size = batch_size(settings, trained.preprocessing.image_size, len(found), machine.has_gpu())
-    forward = tf.function(folding.forward(trained, settings.flip_average), autograph=False)
-    images = filter(None, in_threads(lambda file: _read(file, trained), found, threads))
-    if not (batch := list(itertools.islice(images, size))):
-        raise InputError("None of the images can be read.")
+    images = filter(None, in_threads(lambda file: _read(file, trained), found, threads_for(found)))
+    has_answered = False
     with streams.counting(len(found), "images", hidden=quiet) as bar:
-        while batch:
-            padded = np.stack([image for _, image in batch + batch[:1] * (size - len(batch))])
-            for (name, _), outputs in zip(batch, forward(padded).numpy(), strict=False):
-                yield {"file": name, **trained.task.prediction(outputs, settings.top)}
-            bar.update(len(batch))
-            batch = list(itertools.islice(images, size))
+        for prediction in predictor(images, size, settings.top):
+            has_answered = True
+            bar.update()
+            yield prediction
+    if not has_answered:
+        raise InputError("None of the images can be read.")
+
+
+def threads_for(found: list[File]) -> int:
+    return max(machine.cores(), 16 * any(file.volume.ranges is not None for file in found))
+
+
+def suited_to(found: list[File], trained: TrainedModel) -> TrainedModel:
+    some = in_threads(_content, found[:: len(found) // pixels.FILES + 1], threads_for(found))
+    return trained.for_pixels(255.0).for_files(filter(None, some))
 
 
 def _read(file: File, trained: TrainedModel) -> tuple[str, np.ndarray] | None:
@@ -95,7 +118,7 @@ def _content(file: File) -> bytes:
     return b""
 
 
-def _files(path: str, settings: PredictSettings) -> Iterator[File]:
+def files_in(path: str, settings: InferenceSettings) -> Iterator[File]:
     """A file, whatever its name, or the images below a folder."""
     whole, is_remote = store.locate(path), store.is_remote(path)
     volume = Bucket(*bucket.find(whole, False), settings) if is_remote else Disk()

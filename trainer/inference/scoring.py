@@ -10,6 +10,7 @@ from pipeline.loading.settings import InputSettings
 from pipeline.runtime import machine, streams, text
 from pipeline.runtime.schema import optional
 from pipeline.sources import datasets, pixels
+from pipeline.sources.given import Given
 from pipeline.sources.tree import REPORT_FILES
 from pipeline.storage import delivery, files
 from trainer.config.settings import DeviceSettings
@@ -29,12 +30,16 @@ class EvaluateSettings(InferenceSettings, selection.SelectionSettings):
     )
 
 
-def evaluate(settings: EvaluateSettings) -> tuple[Scores, Report | None]:
-    datasets.require(settings)
-    trained, output = open_weights(settings), settings.output
+def evaluate(
+    settings: EvaluateSettings, trained: TrainedModel | None = None, given: Given | None = None
+) -> tuple[Scores, Report | None]:
+    """A program may pass the model and the data, in place of those that the settings name."""
+    if given is None:
+        datasets.require(settings)
+    trained, output = trained or open_weights(settings), settings.output
     if output and not trained.task.has_report:
         raise InputError(f"--output reports on classes, but this model predicts {trained.task}.")
-    chosen, skipped = selection.select(settings, trained)
+    chosen, skipped = selection.select(settings, trained, given)
     with delivery.replacing_own(output, REPORT_FILES) if output else contextlib.nullcontext() as to:
         scores, report = score(replace(trained, task=chosen.task), chosen.split, skipped, settings)
         if report and chosen.assumed:

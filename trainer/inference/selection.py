@@ -13,6 +13,7 @@ from pipeline.index.dataset import ArraySplit, Dataset, Split, concatenate, refu
 from pipeline.index.holdout import History
 from pipeline.runtime.schema import optional, setting
 from pipeline.sources import datasets
+from pipeline.sources.given import Given
 from pipeline.sources.settings import DataSettings
 from trainer.tasks.known import TASKS
 from trainer.tasks.task import Aligned
@@ -44,23 +45,27 @@ class SelectionSettings(DataSettings):
     )
 
 
-def select(settings: SelectionSettings, trained: TrainedModel) -> tuple[Aligned, list[str]]:
+def select(
+    settings: SelectionSettings, trained: TrainedModel, given: Given | None = None
+) -> tuple[Aligned, list[str]]:
     """The images to score, and the names of the unreadable ones beside them."""
     # Numbers may be classes or amounts, and a cell one label or several. The model settles that.
     if not settings.task and trained.task.name != "classification":
         settings = replace(settings, task=trained.task.name)
-    dataset = datasets.read(settings, wants_test=settings.split == "test")
+    dataset = datasets.read(settings, settings.split == "test", given)
     datasets.announce(dataset)
     if settings.split != "test":
         trained = trained.with_history(dataset)
-    parts = _parts(dataset, settings, trained.history)
+    parts = _parts(dataset, settings, trained.history, given)
     split = concatenate([split for split, _ in parts])
     skipped = [name for _, names in parts for name in names]
     refuse_if_many(skipped, len(split) + len(skipped), dataset.reading.fault)
     if skipped:
         log.warning("Skipping %d unreadable images, such as %s.", len(skipped), skipped[0])
     if not len(split):
-        raise InputError(f"{settings.data} has no {settings.split} split with labelled images.")
+        raise InputError(
+            f"{settings.data or 'The data'} has no {settings.split} split with labelled images."
+        )
     split = _without_training_images(split, trained, settings.split)
     if isinstance(split, ArraySplit):  # Files are checked as they are decoded.
         crops.check_channels(trained.preprocessing.channels, split.images.shape[3])
@@ -71,7 +76,7 @@ def select(settings: SelectionSettings, trained: TrainedModel) -> tuple[Aligned,
 
 
 def _parts(
-    dataset: Dataset, settings: SelectionSettings, history: History
+    dataset: Dataset, settings: SelectionSettings, history: History, given: Given | None
 ) -> list[tuple[Split, list[str]]]:
     """The splits that `--split` asks for, each with its unreadable images."""
     if settings.split in ("train", "validation") or (settings.holdout and not settings.split):
@@ -79,7 +84,7 @@ def _parts(
         dataset = holdout.divide(dataset, datasets.held_out(dataset, share, history))
     train, validation = ((split, dataset.skipped[name]) for name, split in dataset.splits.items())
     if settings.split == "all":
-        other = datasets.read(settings, wants_test=True)
+        other = datasets.read(settings, True, given)
         # Where there is no other, the test split has already stood in for one.
         is_new = len(other.validation) and not any(
             np.array_equal(other.validation.hashes(), split.hashes())

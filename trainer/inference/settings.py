@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pipeline.images import sizes
+from pipeline.images.sizes import Size
 from pipeline.runtime.schema import optional, setting
 from trainer.weights.opening import WeightsSettings
 
@@ -23,7 +25,8 @@ class InferenceSettings(WeightsSettings):
     json: bool = setting(False, "Print JSON.")
 
 
-def batch_size(settings: InferenceSettings, size: int, images: int, on_gpu: bool) -> int:
+def batch_size(settings: InferenceSettings, size: Size, images: int, on_gpu: bool) -> int:
     """Batches are padded to one size, so a default one is no larger than it must be."""
-    most = min(max((_GPU_PIXELS if on_gpu else _CPU_PIXELS) // size**2, 2), 512)
-    return min(settings.batch_size or -(-images // -(-images // most)), images)
+    most = min(max((_GPU_PIXELS if on_gpu else _CPU_PIXELS) // sizes.area(size), 2), 512)
+    # oneDNN can take hundreds of times longer over one image than over two.
+    return max(min(settings.batch_size or -(-images // -(-images // most)), images), 2)

@@ -14,7 +14,7 @@ from pipeline.sources import datasets, tfds
 from pipeline.sources.prepared import PrepareSettings
 from pipeline.sources.settings import DataSettings
 from pipeline.storage import cache, files, store
-from trainer.config import batch_size, defaults, networks, recipes
+from trainer.config import batch_size, defaults, recipes
 from trainer.config.settings import GROUPS, Config
 from trainer.jobs.settings import FILES_PATH, VOLUME_PATH, Job, Launch
 from trainer.weights import published
@@ -49,7 +49,7 @@ def _training(launch: Launch, arguments: list[str]) -> Job:
         added["config"] = f"{FILES_PATH}/recipe.yaml"
     own = recipes.read_yaml(recipes.require(recipe)) if recipe and is_known else {}
     model = given.get("model", own.get("model"))
-    if isinstance(model, str) and model not in networks.NETWORKS:
+    if isinstance(model, str) and model.lower().endswith((".yaml", ".yml")):
         if _lies_in_the_cluster(launch, model):
             given["model"] = None
         elif launch.scheduler == "kubernetes" and recipes.load_model(model):

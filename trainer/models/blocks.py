@@ -66,8 +66,17 @@ class Transition(Chain):
     def wire(self, x: Tensor, run_row: RunRow) -> Tensor:
         x = run_row(self.chain, x)
         return (
-            x if x.shape[1] < self.window else keras.ops.average_pool(x, self.window, self.window)
+            x
+            if min(x.shape[1:3]) < self.window
+            else keras.ops.average_pool(x, self.window, self.window)
         )
+
+
+class Excitation(Chain):
+    """Scales each channel by what its layers make of all channels' means (Hu et al., 2018)."""
+
+    def wire(self, x: Tensor, run_row: RunRow) -> Tensor:
+        return x * keras.ops.sigmoid(run_row(self.chain, keras.ops.mean(x, (1, 2), keepdims=True)))
 
 
 class ResidualBlock(Chain):
@@ -98,7 +107,7 @@ class ResidualBlock(Chain):
         y = run_row(self.chain, x)
         y = y if scale is None else y * scale[:, None, None, None]
         x = run_row(self.projection, x)
-        if x.shape[1] != y.shape[1]:
+        if x.shape[1:3] != y.shape[1:3]:
             x = keras.ops.average_pool(x, 1, self.stride)  # Quicker than a strided slice.
         if extra := y.shape[-1] - x.shape[-1]:
             # Not a Pad: oneDNN's fusion takes one for the convolution's own, and crashes.
@@ -114,20 +123,39 @@ class ResidualBlock(Chain):
 
     def zero_branch(self) -> None:
         """Makes the branch zero, by the batch norm or the convolution that it ends with."""
-        for weight in self.chain[-1].trainable_weights:
+        *_, last = (layer for layer in self.chain if not isinstance(layer, Excitation))
+        for weight in last.trainable_weights:
             weight.assign(np.zeros(weight.shape, np.float32))
 
 
 class Model(Chain):
-    """The stem, the blocks, then the head, whose last layer gives the outputs."""
+    """The stem, the blocks, then the head, whose last layer gives the outputs.
+
+    `foreign.Foreign` is the other kind, and overrides what does not apply to it.
+    """
+
+    config = ""  # As `KerasNetwork` has it.
 
     @property
     def branches(self) -> list[ResidualBlock]:
         return [part for part in self.chain if isinstance(part, ResidualBlock)]
 
     @property
-    def head(self) -> keras.layers.Dense:
+    def head(self) -> keras.Layer | None:
+        """The layer with a `kernel` that gives the outputs."""
         return self.chain[-1].chain[-1]
+
+    @property
+    def random_states(self) -> list[tf.Variable]:
+        """Those of its random layers, which are seeded before each pass."""
+        return []
+
+    def own_loss(self) -> tf.Tensor | None:
+        """What its layers add to the loss of the pass that was just made."""
+        return None
+
+    def constrain(self) -> None:
+        """After each update."""
 
     def parts(self, shallow: bool) -> list[Chain]:
         """Those that run: while `shallow`, not the skippable blocks."""
@@ -156,7 +184,11 @@ class Model(Chain):
 
 def by_name(weights: Sequence[keras.Variable]) -> dict[str, tf.Variable]:
     """By their names in checkpoints and TensorBoard, such as `stage1_block2/conv1/kernel`."""
-    return {weight.path.removeprefix("model/"): weight.value for weight in weights}
+    return {name_of(weight): weight.value for weight in weights}
+
+
+def name_of(weight: keras.Variable) -> str:
+    return getattr(weight, "stored_name", None) or weight.path.removeprefix("model/")
 
 
 def _call_row(layers: Sequence[keras.Layer], x: tf.Tensor, training: bool) -> tf.Tensor:

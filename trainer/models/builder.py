@@ -7,8 +7,10 @@ import keras
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.images import sizes
+from pipeline.images.sizes import Size
 from trainer.config.networks import Network, Stage, Stem, check_size
-from trainer.models.blocks import Chain, DenseBlock, Model, ResidualBlock, Transition
+from trainer.models.blocks import Chain, DenseBlock, Excitation, Model, ResidualBlock, Transition
 from trainer.models.layers import BatchNorm, Conv, Initializer, MeanOverReplicas
 
 EXPANSION = 4  # A bottleneck's outer width over its inner width.
@@ -41,7 +43,13 @@ class Parts:
         return [BatchNorm(synchronize=self.synchronize, zero=zero, name=name)]
 
     def conv(
-        self, suffix: str, width: int, size: int, stride: int = 1, last: bool = False
+        self,
+        suffix: str,
+        width: int,
+        size: int,
+        stride: int = 1,
+        last: bool = False,
+        groups: int = 1,
     ) -> list[keras.Layer]:
         """A convolution with its batch norm or bias. The `last` of a branch may start at zero."""
         closes = last and self.network.shortcut != "none"
@@ -52,7 +60,18 @@ class Parts:
         gain = 2 if norm or not closes else 0 if self.zero_init else 1 / depth
         initializer = self.initializer(gain, fan_out=bool(norm))
         name = f"conv{suffix}"
-        return [Conv(width, size, stride, bias=not norm, initializer=initializer, name=name), *norm]
+        return [
+            Conv(
+                width,
+                size,
+                stride,
+                bias=not norm,
+                groups=groups,
+                initializer=initializer,
+                name=name,
+            ),
+            *norm,
+        ]
 
     def preactivated(self, suffix: str, width: int, size: int) -> list[keras.Layer]:
         """Batch norm, ReLU, then a convolution: the order within a DenseNet."""
@@ -62,7 +81,7 @@ class Parts:
 
 def build_model(
     network: Network,
-    image_size: int,
+    image_size: Size,
     channels: int,
     outputs: int,
     *,
@@ -71,7 +90,7 @@ def build_model(
     synchronize: MeanOverReplicas | None = None,
     zero_init_residual: bool = False,
 ) -> Model:
-    """Maps normalised images [batch, size, size, channels] to float32 [batch, outputs]."""
+    """Maps normalised images [batch, height, width, channels] to float32 [batch, outputs]."""
     check_size(network, image_size, image_size)
     parts = Parts(network, seed, synchronize, zero_init_residual)
     previous = keras.config.dtype_policy()
@@ -83,7 +102,7 @@ def build_model(
         model = Model([*stem, *blocks, _head(parts, outputs)], name="model")
     finally:
         keras.config.set_dtype_policy(previous)
-    model(keras.Input((image_size, image_size, channels)))
+    model(keras.Input((*sizes.sides(image_size), channels)))
     return model
 
 
@@ -92,19 +111,23 @@ def _relu(suffix: str = "") -> keras.Layer:
 
 
 def _stem(parts: Parts, stem: Stem) -> Chain:
-    norm = parts.norm("norm") if stem.normalize else []
-    conv = Conv(
-        stem.width,
-        stem.kernel,
-        stem.stride,
-        padded=stem.padded,
-        bias=not norm,
-        initializer=parts.initializer(2, fan_out=bool(norm)),
-        name="conv",
-    )
+    layers: list[keras.Layer] = []
+    for number, width in enumerate((*stem.inner, stem.width), 1):
+        suffix = str(number) * (number <= len(stem.inner))
+        norm = parts.norm(f"norm{suffix}") if stem.normalize else []
+        conv = Conv(
+            width,
+            stem.kernel,
+            stem.stride if number == 1 else 1,
+            padded=stem.padded,
+            bias=not norm,
+            initializer=parts.initializer(2, fan_out=bool(norm)),
+            name=f"conv{suffix}",
+        )
+        layers += [conv, *norm, _relu(suffix)]
     # After a ReLU, padding with zeros cannot change a maximum.
     pool = [keras.layers.ZeroPadding2D(1, name="pad"), keras.layers.MaxPool2D(3, 2, name="pool")]
-    return Chain([conv, *norm, _relu(), *(pool if stem.max_pool else [])], "stem")
+    return Chain([*layers, *(pool if stem.max_pool else [])], "stem")
 
 
 def _residual_stages(parts: Parts, channels: int) -> list[Chain]:
@@ -116,16 +139,35 @@ def _residual_stages(parts: Parts, channels: int) -> list[Chain]:
         for block in range(1, stage.blocks + 1):
             name, stride = f"stage{number}_block{block}", stage.stride if block == 1 else 1
             branch = _branch(parts, stage, stride)
+            branch += [_excitation(parts, width)] if network.squeeze else []
             if network.shortcut == "none":
                 blocks.append(Chain(branch + ([_relu()] if network.relu_after_sum else []), name))
                 continue
             reshapes = stride > 1 or width != channels
             projects = {"project": reshapes, "project_all": True, "pad": False}[network.shortcut]
-            projection = parts.conv("_shortcut", width, 1, stride) if projects else []
+            projection = _projection(parts, width, stride) if projects else []
             relu, skippable = network.relu_after_sum, block > 1 and not projects
             blocks.append(ResidualBlock(branch, projection, stride, relu, skippable, name))
             channels = width
     return blocks
+
+
+def _projection(parts: Parts, width: int, stride: int) -> list[keras.Layer]:
+    if stride == 1 or not parts.network.average_shortcut:
+        return parts.conv("_shortcut", width, 1, stride)
+    pool = keras.layers.AveragePooling2D(stride, stride, "same", name="pool_shortcut")
+    return [pool, *parts.conv("_shortcut", width, 1)]
+
+
+def _excitation(parts: Parts, width: int) -> Excitation:
+    inner = max(
+        (width + 64) // 128 * 8, 8
+    )  # A sixteenth, to the nearest multiple of 8, as in timm.
+    first, second = (
+        Conv(own, 1, bias=True, initializer=parts.initializer(2, fan_out=True), name=f"conv{n}")
+        for n, own in enumerate((inner, width), 1)
+    )
+    return Excitation([first, _relu(), second], "excitation")
 
 
 def _branch(parts: Parts, stage: Stage, stride: int) -> list[keras.Layer]:
@@ -133,10 +175,12 @@ def _branch(parts: Parts, stage: Stage, stride: int) -> list[keras.Layer]:
     if parts.network.block == "basic":
         first = parts.conv("1", stage.width, size, stride)
         return [*first, _relu("1"), *parts.conv("2", stage.width, size, last=True)]
+    groups = parts.network.groups
+    inner = max(stage.width * parts.network.group_width // 64, 1) * groups
     return [
-        *parts.conv("1", stage.width, 1),
+        *parts.conv("1", inner, 1),
         _relu("1"),
-        *parts.conv("2", stage.width, size, stride),
+        *parts.conv("2", inner, size, stride, groups=groups),
         _relu("2"),
         *parts.conv("3", stage.width * EXPANSION, 1, last=True),
     ]

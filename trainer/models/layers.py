@@ -1,5 +1,6 @@
 """Convolution and batch norm with the published semantics, on the quickest TensorFlow kernels."""
 
+import math
 from collections.abc import Callable
 
 import keras
@@ -33,18 +34,19 @@ class Conv(keras.layers.Layer):
         *,
         padded: bool = True,
         bias: bool = False,
+        groups: int = 1,
         initializer: Initializer,
         name: str,
     ) -> None:
         super().__init__(name=name)
         self.width, self.size, self.stride = width, size, stride
         self.padding = size // 2 if padded else 0
-        self.use_bias, self.initializer = bias, initializer
+        self.use_bias, self.groups, self.initializer = bias, groups, initializer
 
     def build(self, shape: tuple[int, ...]) -> None:
-        side = (shape[1] + 2 * self.padding - self.size) // self.stride + 1
-        self.outputs = side * side * self.width
-        kernel_shape = (self.size, self.size, shape[-1], self.width)
+        sides = ((side + 2 * self.padding - self.size) // self.stride + 1 for side in shape[1:3])
+        self.outputs = math.prod(sides) * self.width
+        kernel_shape = (self.size, self.size, shape[-1] // self.groups, self.width)
         self.kernel = self.add_weight(kernel_shape, self.initializer, name="kernel")
         if self.use_bias:
             self.bias = self.add_weight((self.width,), "zeros", name="bias")
@@ -59,18 +61,18 @@ class Conv(keras.layers.Layer):
 
 
 def convolve(x: tf.Tensor, kernel: tf.Tensor, stride: int, pad: int) -> tf.Tensor:
-    """`kernel` is [size, size, channels, width], and `pad` zeros are added on every side."""
-    side, size, width = x.shape[1], kernel.shape[0], kernel.shape[3]
+    """`kernel` is [size, size, a group's channels, width], and `pad` zeros go on every side."""
+    sides, size, width = x.shape[1:3], kernel.shape[0], kernel.shape[3]
     if x.shape[0] == 1:  # oneDNN takes hundreds of times longer over one image than over two.
         return convolve(tf.concat([x, x], 0), kernel, stride, pad)[:1]
     if size == 1 and stride > 1 and x.shape[3] % 16:
         # On channels that do not fill its blocks, oneDNN gets this kernel's gradient wrong.
         return convolve(tf.nn.avg_pool2d(x, 1, stride, "VALID"), kernel, 1, 0)
-    if side + 2 * pad == size:
+    if sides[0] == sides[1] == size - 2 * pad and x.shape[3] == kernel.shape[2]:
         # With one output, the taps that do not meet padding are a fully connected layer.
         taps = tf.reshape(kernel[pad : size - pad, pad : size - pad], [-1, width])
         return tf.reshape(tf.reshape(x, [-1, taps.shape[0]]) @ taps, [-1, 1, 1, width])
-    if stride == 1 and size == 2 * pad + 1 and side >= size:
+    if stride == 1 and size == 2 * pad + 1 and min(sides) >= size:
         return tf.nn.conv2d(x, kernel, 1, "SAME")
     # SAME is lopsided at stride 2, and on a map smaller than the kernel oneDNN takes up to 70
     # times longer over its gradient.

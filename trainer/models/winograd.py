@@ -4,7 +4,7 @@ In tiles of 4x4 it takes a quarter of the multiplications, and oneDNN has no suc
 processors. A tile's span is the two more pixels a side that it depends on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -21,12 +21,16 @@ def pays(x: tf.Tensor, kernel: tuple[int, ...], stride: int, pad: int, training:
 
     Training gains sooner, since the direct gradient of a kernel is slow.
     """
-    batch, side, _, channels = x.shape
-    fits = batch and x.dtype == tf.float32 and (kernel[0], stride, pad) == (3, 1, 1)
+    batch, height, width, channels = x.shape
+    fits = (
+        batch
+        and x.dtype == tf.float32
+        and (kernel[0], kernel[2], stride, pad) == (3, channels, 1, 1)
+    )
     if not fits or machine.has_gpu():
         return False
     wide = min(channels, kernel[3]) >= (64 if training else 128)
-    return wide and side > 1 and batch >= 8 and batch * side**2 >= 192
+    return wide and min(height, width) > 1 and batch >= 8 and batch * height * width >= 192
 
 
 @tf.custom_gradient
@@ -39,39 +43,48 @@ def trainable(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
             with tf.GradientTape() as tape:
                 tape.watch(kernel)
                 turned = tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
-                dx = convolve(dy, transform(turned, x.shape[1]))
+                dx = convolve(dy, transform(turned, x.shape[1:3]))
             return dx, tape.gradient(dx, kernel, x)  # The product of dx and x is that of dy and y.
 
     with tf.control_dependencies([x]):
-        return convolve(x, transform(kernel, x.shape[1])), gradients
+        return convolve(x, transform(kernel, x.shape[1:3])), gradients
 
 
-def transform(kernel: tf.Tensor, side: int) -> tf.Tensor:
-    """[3, 3, channels, width] to [span * span, channels, width], for maps of this side."""
-    span = _tiling(side)[1] + 2
+def transform(kernel: tf.Tensor, sides: Sequence[int]) -> tf.Tensor:
+    """[3, 3, channels, width] to [pixels of a span, channels, width], for maps with these sides."""
+    matrix = _on_both_axes(*(_powers(_tiling(side)[1] + 2, 3) for side in sides))
     # The leading 1, here and below, picks oneDNN's batched product, which is the quicker.
-    values = tf.matmul(_on_both_axes(_powers(span, 3)), tf.reshape(kernel, [1, 9, -1]))
-    return tf.reshape(values, [span**2, *kernel.shape[2:]])
+    values = tf.matmul(matrix, tf.reshape(kernel, [1, 9, -1]))
+    return tf.reshape(values, [len(matrix), *kernel.shape[2:]])
 
 
 def convolve(x: tf.Tensor, transformed: tf.Tensor) -> tf.Tensor:
     """With a padding of 1."""
-    batch, side, _, channels = x.shape
+    batch, height, width, channels = x.shape
+    (rows, tall), (columns, wide) = _tiling(height), _tiling(width)
+    y = tf.matmul(_into_spans(height), tf.reshape(x, [batch, height, -1]))
+    y = tf.matmul(_into_spans(width), tf.reshape(y, [-1, width, channels]))
+    y = tf.transpose(tf.reshape(y, [batch, tall + 2, rows, wide + 2, -1]), [1, 3, 0, 2, 4])
+    y = tf.reshape(y, [transformed.shape[0], -1, channels]) @ transformed
+    back = _on_both_axes(_powers(tall + 2, tall).T, _powers(wide + 2, wide).T)
+    y = tf.matmul(back, tf.reshape(y, [1, transformed.shape[0], -1]))
+    y = tf.transpose(tf.reshape(y, [tall, wide, batch * rows, columns, -1]), [2, 0, 3, 1, 4])
+    y = tf.reshape(y, [batch, tall * rows, wide * columns, -1])
+    return (
+        y
+        if y.shape[1:3] == (height, width)
+        else tf.slice(y, [0] * 4, [batch, height, width, y.shape[3]])
+    )
+
+
+def _into_spans(side: int) -> np.ndarray:
+    """Spans overlap, so one banded matrix pads, cuts and transforms all of them along an axis."""
     tiles, tile = _tiling(side)
     span = tile + 2
-    # Spans overlap, so one banded matrix pads, cuts and transforms all of them along an axis.
     band = np.zeros((span, tiles, tile * tiles + 2), np.float32)
     for n in range(tiles):
         band[:, n, n * tile : n * tile + span] = np.linalg.inv(_powers(span, span)).T
-    into = band.reshape(span * tiles, -1)[:, 1 : side + 1]
-    y = tf.matmul(into, tf.reshape(x, [batch, side, -1]))
-    y = tf.matmul(into, tf.reshape(y, [-1, side, channels]))
-    y = tf.transpose(tf.reshape(y, [batch, span, tiles, span, -1]), [1, 3, 0, 2, 4])
-    y = tf.reshape(y, [span**2, -1, channels]) @ transformed
-    y = tf.matmul(_on_both_axes(_powers(span, tile).T), tf.reshape(y, [1, span**2, -1]))
-    y = tf.transpose(tf.reshape(y, [tile, tile, batch * tiles, tiles, -1]), [2, 0, 3, 1, 4])
-    y = tf.reshape(y, [batch, tile * tiles, tile * tiles, -1])
-    return tf.slice(y, [0] * 4, [batch, side, side, y.shape[3]]) if side < tile * tiles else y
+    return band.reshape(span * tiles, -1)[:, 1 : side + 1]
 
 
 def _tiling(side: int) -> tuple[int, int]:
@@ -80,9 +93,9 @@ def _tiling(side: int) -> tuple[int, int]:
     return tiles, -(-side // tiles)
 
 
-def _on_both_axes(matrix: np.ndarray) -> np.ndarray:
-    """The same map, applied to the rows and the columns of a flattened square."""
-    return np.kron(matrix, matrix).astype(np.float32)
+def _on_both_axes(on_rows: np.ndarray, on_columns: np.ndarray) -> np.ndarray:
+    """Two maps as one, for a flattened rectangle."""
+    return np.kron(on_rows, on_columns).astype(np.float32)
 
 
 def _powers(points: int, count: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 
 from pipeline.errors import Failure, InputError, Stopped
-from pipeline.runtime import command
+from pipeline.runtime import interruption
 from pipeline.runtime.threads import in_threads
 from pipeline.storage import cache, files, retry, staging, store
 from pipeline.storage.cache import CacheSettings
@@ -39,6 +39,7 @@ class BucketFolder(RunFolder):
     def __init__(self, url: str, settings: CacheSettings) -> None:
         super().__init__(url, cache.place(settings, "runs", url))
         self._token = uuid.uuid4().hex
+        self._interrupt, self._is_lost = interruption.current(), False
         self._uploaded: dict[str, tuple[int, int, int]] = {}
         self._due: dict[str, float] = {}  # When a file that grows may next go up.
 
@@ -132,7 +133,8 @@ class BucketFolder(RunFolder):
     def _keep_owning(self) -> None:
         mark = store.read_whole(self.store, _OWNER)
         if mark and json.loads(mark)[0] != self._token:  # We were frozen, and taken for dead.
-            command.leave(InputError(f"Another process has taken over {self.url}."))
+            self._is_lost = True
+            self._interrupt(InputError(f"Another process has taken over {self.url}."))
         self._beat()
 
     def _download(self) -> None:
@@ -150,7 +152,8 @@ class BucketFolder(RunFolder):
         if not (self.path / _UNSENT).exists():
             shutil.rmtree(self.path, ignore_errors=True)
         with contextlib.suppress(Failure):
-            self.store.delete(_OWNER)
+            if not self._is_lost:
+                self.store.delete(_OWNER)
 
     @contextlib.contextmanager
     def _repeating(self, task: Callable[[], None], seconds: float) -> Iterator[None]:
@@ -184,6 +187,8 @@ class BucketFolder(RunFolder):
 
     def _sync(self, everything: bool = True) -> None:
         """The record goes first, logs before the checkpoint that covers them, deletions last."""
+        if self._is_lost:
+            return
         late = {name: state for name, state in self._local().items() if name.startswith(_LATE)}
         early = {name: state for name, state in self._local().items() if not name.startswith(_LATE)}
         states = early | late

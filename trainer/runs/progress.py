@@ -14,6 +14,7 @@ class Progress:
     learning_rate: float = 0.0
     validation: Scores = field(default_factory=dict)  # The last one, with its step.
     best: Scores = field(default_factory=dict)
+    since_best: int = 0  # Validations without a gain.
 
     @property
     def validated(self) -> int:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from pipeline.errors import InputError
 from pipeline.runtime.text import printable
-from trainer.tasks import pictures
+from trainer.tasks import class_scores, pictures
 from trainer.tasks.class_names import NAMING, readable, reordered
 
 if TYPE_CHECKING:
@@ -31,22 +31,20 @@ class ClassReport:
         self.confidence = found["confidence"][self.examples]
         wrong = np.flatnonzero(self.truths != self.guesses)
         self.wrong = wrong[np.argsort(-self.confidence[wrong], kind="stable")]
-        self.counts = np.bincount(self.truths, minlength=len(classes))
-        self.right = self.counts - np.bincount(self.truths[wrong], minlength=len(classes))
-        present = np.flatnonzero(self.counts)
-        accuracy = self.right[present] / self.counts[present]
-        self.worst_first = present[np.argsort(accuracy, kind="stable")].tolist()
+        self.scores = class_scores.by_class(self.truths, self.guesses, len(classes))
+        self.worst_first = self.scores.worst_first
+        self.logits = found["logits"][self.examples] if "logits" in found else None
 
     def tables(self) -> dict[str, list[Sequence[object]]]:
         """The confusion matrix is given by its cells that are not 0, since it may be huge."""
-        names, right, counts = self.names, self.right.tolist(), self.counts.tolist()
-        by_class = (
-            (c, names[c], counts[c], right[c], round(right[c] / counts[c], 6))
-            for c in self.worst_first
-        )
+        names, own = self.names, self.scores
+        shares = np.round([own.recall, own.precision, own.recall, own.f1], 6).T.tolist()
+        counts = np.transpose([own.examples, own.right]).tolist()
+        by_class = ((c, names[c], *counts[c], *shares[c]) for c in self.worst_first)
+        header = "index", "class", "examples", "right", "accuracy", "precision", "recall", "f1"
         cells = ((t, names[t], g, names[g], count) for t, g, count in self._cells())
         return {
-            "accuracy_by_class": [("index", "class", "examples", "right", "accuracy"), *by_class],
+            "accuracy_by_class": [header, *by_class],
             "confusion": [("index", "class", "guess_index", "guess", "examples"), *cells],
             "mistakes": [
                 ("file", "class", "guess", "probability"),
@@ -55,21 +53,29 @@ class ClassReport:
         }
 
     def lines(self, most: int) -> Iterator[str]:
-        """Accuracy by class, from the worst."""
-        yield "accuracy  images  class"
+        """From the class with the lowest recall, which is its accuracy."""
+        yield "  recall precision      F1  images  class"
+        own = self.scores
+        recall, precision, f1 = own.recall, own.precision, own.f1
         for c in self.worst_first[:most]:
-            accuracy = self.right[c] / self.counts[c]
-            yield f"{accuracy:>8.1%} {self.counts[c]:>7,}  {printable(self.names[c])}"
+            shares = f"{recall[c]:>8.1%} {precision[c]:>9.1%} {f1[c]:>7.1%}"
+            yield f"{shares} {own.examples[c]:>7,}  {printable(self.names[c])}"
         if len(self.worst_first) > most:
             yield f"... and {len(self.worst_first) - most:,} classes that do at least as well."
 
     def pictures(self) -> dict[str, Image.Image]:
         return {"confusion": self._matrix(), "mistakes": self._gallery()}
 
+    def curves(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        if self.logits is not None:
+            odds = np.exp(self.logits - self.logits.max(1, keepdims=True))
+            odds /= odds.sum(1, keepdims=True)
+            yield from ((self.names[c], self.truths == c, odds[:, c]) for c in self.worst_first)
+
     def refuse_wrong_alignment(self) -> None:
         if reordered(self.truths, self.guesses):
             raise InputError(
-                f"Matched by number, the classes score {self.right.sum() / len(self.truths):.1%}, "
+                f"Matched by number, the classes score {np.mean(self.truths == self.guesses):.1%}, "
                 f"and the guesses suggest that the model has them in another order. Pass {NAMING}."
             )
 

@@ -11,7 +11,7 @@ from pipeline.index.dataset import Dataset, Split, TaskName
 from pipeline.runtime import lazy
 from pipeline.runtime.schema import Values
 from trainer.config.settings import LossSettings
-from trainer.tasks import class_names
+from trainer.tasks import class_names, class_scores, label_scores
 from trainer.tasks.class_report import ClassReport
 from trainer.tasks.task import Aligned, Head, Mix, Scores, Task
 
@@ -25,6 +25,13 @@ else:
     keras, tf = lazy.Module("keras"), lazy.Module("tensorflow")
 
 FAST_UP_TO = 100_000
+_WORDS = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro F1",
+    "roc_auc": "ROC AUC",
+}
 
 
 @dataclass(frozen=True)
@@ -46,11 +53,14 @@ class Classification:
 
     @staticmethod
     def summary(scores: Scores) -> str:
-        return f"top-1 {scores['top1']:.2%}, top-5 {scores['top5']:.2%}, loss {scores['loss']:.4g}"
+        shown = (
+            f"{words} {scores[x]:.2%}" for x, words in _WORDS.items() if scores.get(x) is not None
+        )
+        return f"{', '.join(shown)}, loss {scores['loss']:.4g}"
 
-    @staticmethod
-    def rank(scores: Scores) -> tuple[float, ...]:
-        return scores["top1"], -scores["loss"]
+    @property
+    def scores(self) -> tuple[str, ...]:
+        return *(x for x in _WORDS if x != "roc_auc" or self.outputs == 2), "loss"
 
     @property
     def outputs(self) -> int:
@@ -77,14 +87,24 @@ class Classification:
         losses = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels, outputs), 1)
         return losses, metrics | {"loss": losses}
 
+    def for_user_loss(
+        self, outputs: tf.Tensor, targets: tf.Tensor, one_hot: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._labels(targets, 0.0) if one_hot else targets, outputs
+
     def score(self, outputs: tf.Tensor, targets: tf.Tensor) -> Metrics:
         return self._metrics(outputs, targets, 0.0) | {
             "guess": tf.cast(tf.argmax(outputs, 1), tf.float32),
             "confidence": tf.reduce_max(tf.nn.softmax(outputs), 1),
+            **({"logits": outputs} if self.outputs <= label_scores.CURVES else {}),
         }
 
     def totals(self, found: dict[str, np.ndarray], targets: np.ndarray) -> Scores:
-        return {}
+        own = class_scores.by_class(targets, found["guess"].astype(int), self.outputs)
+        scores = class_scores.totals(own, class_names.readable(self.classes))
+        if self.outputs == 2:
+            scores["roc_auc"] = class_scores.roc_auc(np.diff(found["logits"])[:, 0], targets == 1)
+        return scores
 
     def first_bias(self, dataset: Dataset) -> None:
         return None

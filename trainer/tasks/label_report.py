@@ -64,6 +64,10 @@ class LabelReport:
         ]
         return {"mistakes": pictures.gallery(images, captions)}
 
+    def curves(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        for n in self.worst_first[: label_scores.CURVES]:
+            yield self.names[n], self.truths[:, n], label_scores.sigmoid(self.logits[:, n])
+
     def refuse_wrong_alignment(self) -> None:
         """Refuses if other outputs tell most labels' images from the rest better than their own."""
         spread = (self.logits - self.logits.mean(0)) / (self.logits.std(0) + 1e-9)

@@ -9,6 +9,8 @@ import numpy as np
 
 from trainer.tasks.task import Scores
 
+CURVES = 100  # The most classes that get a precision-recall curve.
+
 
 class ByLabel(NamedTuple):
     """[labels] each: the images that have a label, are predicted to, or both; and its AP."""

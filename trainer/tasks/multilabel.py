@@ -54,9 +54,9 @@ class Multilabel:
             f"loss {scores['loss']:.4g}"
         )
 
-    @staticmethod
-    def rank(scores: Scores) -> tuple[float, ...]:
-        return scores["mean_average_precision"], -scores["loss"]
+    @property
+    def scores(self) -> tuple[str, ...]:
+        return "mean_average_precision", "macro_f1", "micro_f1", *self.metrics
 
     @property
     def outputs(self) -> int:
@@ -77,6 +77,11 @@ class Multilabel:
         )
         # Summed over the labels, its gradients are as large as those of a softmax.
         return metrics["loss"] * self.outputs, metrics
+
+    def for_user_loss(
+        self, outputs: tf.Tensor, targets: tf.Tensor, one_hot: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._marks(targets), outputs
 
     def score(self, outputs: tf.Tensor, targets: tf.Tensor) -> Metrics:
         return self._metrics(outputs, self._marks(targets)) | {"logits": outputs}

@@ -5,7 +5,7 @@ import importlib.metadata
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from pipeline.images.sheet import tiles
 from pipeline.runtime.text import printable
@@ -34,7 +34,7 @@ def matrix(counts: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> I
 
 
 def gallery(images: np.ndarray, captions: Sequence[Sequence[str]]) -> Image.Image:
-    """Images [n, size, size, channels], each above its three lines."""
+    """Images [n, height, width, channels], each above its three lines."""
     width, height = _TILE + 8, _TILE + 3 * _LINE + 12
     rows = max(-(-len(images) // _COLUMNS), 1)
     picture = Image.new("RGB", (width * _COLUMNS, height * rows), "white")
@@ -44,7 +44,7 @@ def gallery(images: np.ndarray, captions: Sequence[Sequence[str]]) -> Image.Imag
         return picture.crop((0, 0, width, 2 * _LINE))
     for number, (tile, lines) in enumerate(zip(tiles(images), captions, strict=True)):
         left, top = number % _COLUMNS * width + 4, number // _COLUMNS * height + 4
-        picture.paste(tile.resize((_TILE, _TILE)), (left, top))
+        picture.paste(ImageOps.pad(tile, (_TILE, _TILE), color="white"), (left, top))
         for place, (line, ink) in enumerate(zip(lines, ("black", "#b00020", "grey"), strict=True)):
             draw.text((left, top + _TILE + 2 + place * _LINE), _cut(line, _TILE), ink, _font())
     return picture

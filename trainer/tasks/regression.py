@@ -53,9 +53,9 @@ class Regression:
     def summary(scores: Scores) -> str:
         return f"MSE {scores['mse']:.4g}, MAE {scores['mae']:.4g}"
 
-    @staticmethod
-    def rank(scores: Scores) -> tuple[float, ...]:
-        return (-scores["loss"],)
+    @property
+    def scores(self) -> tuple[str, ...]:
+        return self.metrics
 
     @property
     def outputs(self) -> int:
@@ -75,6 +75,11 @@ class Regression:
         if not mix:
             return own
         return tf.nest.map_structure(mix.blend, own, self._errors(outputs, mix.partners))
+
+    def for_user_loss(
+        self, outputs: tf.Tensor, targets: tf.Tensor, one_hot: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return targets, outputs * self.target_std + self.target_mean
 
     def score(self, outputs: tf.Tensor, targets: tf.Tensor) -> Metrics:
         return self._errors(outputs, targets)[1]

@@ -53,6 +53,9 @@ class Report(Protocol):
 
     def pictures(self) -> dict[str, Image.Image]: ...
 
+    def curves(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """For some classes: the name, and each image's truth and probability."""
+
     def refuse_wrong_alignment(self) -> None:
         """Raises InputError if the answers contradict what `Task.align` assumed."""
 
@@ -75,9 +78,9 @@ class Task(Protocol):
     @staticmethod
     def summary(scores: Scores) -> str: ...
 
-    @staticmethod
-    def rank(scores: Scores) -> tuple[float, ...]:
-        """The best weights are those whose scores rank highest."""
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """The names of validation's scores. The best weights go by the first, unless told."""
 
     @property
     def outputs(self) -> int: ...
@@ -93,6 +96,11 @@ class Task(Protocol):
         self, outputs: tf.Tensor, targets: tf.Tensor, mix: Mix | None, settings: LossSettings
     ) -> tuple[tf.Tensor, Metrics]:
         """What training minimises, [batch], and its `metrics`."""
+
+    def for_user_loss(
+        self, outputs: tf.Tensor, targets: tf.Tensor, one_hot: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The targets and the outputs, as a loss in the style of Keras takes them."""
 
     def score(self, outputs: tf.Tensor, targets: tf.Tensor) -> Metrics:
         """Validation's `metrics`, and whatever else `report` needs for each image."""

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from pipeline.errors import Diverged, Stopped
+from pipeline.errors import Diverged, InputError, Stopped
 from pipeline.index.dataset import Dataset
 from pipeline.index.holdout import History
+from pipeline.loading import survey
 from pipeline.loading.loader import Loader, wants_workers
 from pipeline.loading.settings import InputSettings
 from pipeline.loading.workers import Workers
@@ -27,21 +28,25 @@ from trainer.callbacks.saving import Saving
 from trainer.callbacks.tensorboard import TensorBoard
 from trainer.callbacks.validation import Validation
 from trainer.callbacks.watchdog import Watchdog
+from trainer.config.networks import STORED, KerasNetwork
 from trainer.config.plan import Plan
 from trainer.config.settings import Settings
-from trainer.distributed import collectives, devices
+from trainer.distributed import collectives, contexts, devices
 from trainer.distributed.devices import Devices
 from trainer.distributed.team import Team
 from trainer.inference.evaluator import Evaluator
-from trainer.models.blocks import Model
+from trainer.models import foreign
+from trainer.models.blocks import Model, by_name
 from trainer.models.builder import build_model
 from trainer.models.layers import normalize
 from trainer.runs import checkpoint
+from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.division import Division
 from trainer.runs.folder import RunFolder
 from trainer.tasks.known import TASKS
 from trainer.tasks.task import Scores, Task
 from trainer.training import memory, schedule
+from trainer.training.extras import NO_EXTRAS, Extras
 from trainer.training.feed import feed
 from trainer.training.loop import run_loop
 from trainer.training.run import Run
@@ -65,17 +70,22 @@ def train(
     folder: RunFolder,
     team: Team,
     trained: TrainedModel | None,
+    extras: Extras,
 ) -> Scores | None:
     """Trains to the end, from the newest checkpoint if there is one. The chief gets the result."""
     with _explaining_errors(team, settings), contextlib.ExitStack() as stack:
-        replicas = devices.set_up(settings.devices, team.cluster)
-        run = assemble(settings, division.dataset, replicas, stack, trained, team.largest)
-        log.info(headline(run.settings, division.dataset, replicas.description))
-        _resume(run, folder, team)
+        replicas = stack.enter_context(contexts.devices_for(settings.devices, team.cluster))
+        saved, dataset = _latest(folder, team), division.dataset
+        run = assemble(settings, dataset, replicas, stack, trained, team.largest, extras, saved)
+        log.info(headline(run.settings, dataset, replicas.description))
+        if saved:
+            run.restore(saved)
+            log.info("Resuming from step %s.", f"{run.progress.step:,}")
+        del saved
         _share_faults(run, team)
         team.defer_signals()
         if team.cluster.is_chief:
-            folder.begin(run.settings, division.record, run.progress)
+            folder.begin(run.settings, division.record | extras.record(), run.progress)
             team.note_hang = lambda: folder.note_hang(run.progress.step)
         callbacks = [
             stack.enter_context(contextlib.closing(x)) for x in _callbacks(run, folder, team)
@@ -86,9 +96,9 @@ def train(
             folder.note(diverged=True)
             raise
         team.gather(None)  # Every worker's skips have arrived before this does.
-    if not team.cluster.is_chief:
-        return None
-    folder.finish(result := run.result())
+        result = run.result() if team.cluster.is_chief else None
+    if result:
+        folder.finish(result)
     return result
 
 
@@ -99,8 +109,14 @@ def assemble(
     stack: contextlib.ExitStack,
     trained: TrainedModel | None = None,
     largest: Callable[[int], int] = int,
+    extras: Extras = NO_EXTRAS,
+    saved: Checkpoint | None = None,
 ) -> Run:
-    """A run at step 0. `stack` takes charge of the loaders. `largest` asks the other workers."""
+    """A run at step 0. `stack` takes charge of the loaders. `largest` asks the other workers.
+
+    `saved` is the checkpoint that the run will go on from.
+    """
+    survey.warn_of_enlarging(dataset, settings.input)
     task, length, own = TASKS[dataset.task].of(dataset), settings.schedule, settings.preprocessing
     plan = Plan.of(length.epochs, length.steps, settings.sampling.batch_size, len(dataset.train))
     workers = stack.enter_context(Workers(settings.devices.loader_workers))
@@ -109,9 +125,25 @@ def assemble(
     ):
         workers.start()
     with replicas.strategy.scope():
-        model = _model(settings, task, replicas)
-        averaged = _model(settings, task, replicas) if settings.optimizer.ema_decay else None
-        step = Step(model, task, settings, replicas, plan.steps, averaged)
+        origin = TrainedModel.of(saved, {}) if saved else trained
+        make = functools.partial(_model, settings, task, replicas, plan, extras, origin)
+        model, averaged = make(), make() if settings.optimizer.ema_decay else None
+        step = Step(model, task, settings, replicas, plan.steps, averaged, extras)
+    if (bias := task.first_bias(dataset)) is not None and getattr(model.head, "use_bias", False):
+        model.head.bias.assign(bias.astype("float32"))  # type: ignore[union-attr]
+    # Before anything is traced, since some of Keras's layers take their weights as constants.
+    if trained:
+        transfer.start_from(model, trained, task, trained.has_seen(dataset.train))
+    elif origin:
+        transfer.assign(
+            model, {k: v for k, v in origin.arrays.items() if not k.startswith("optimizer/")}
+        )
+    if extras.model and replicas.cluster.size > 1:  # Each worker's program drew its own weights.
+        floats = [weight.value for weight in model.weights if weight.dtype == "float32"]
+        share_all = functools.partial(collectives.from_first_replica, floats)
+        tf.function(lambda: replicas.strategy.run(share_all), autograph=False)()
+    if averaged:
+        transfer.assign(averaged, {name: x.numpy() for name, x in by_name(model.weights).items()})
     step.passes = largest(memory.fewest_passes(step, dataset.train, replicas))
     settings = _with_passes(settings, step.passes, replicas.replicas)
     share = replicas.share(plan.batch_size // step.passes)
@@ -122,10 +154,6 @@ def assemble(
         )
         for name, how in {"train": settings.input, "validation": testing}.items()
     }
-    if (bias := task.first_bias(dataset)) is not None:
-        model.head.bias.assign(bias.astype("float32"))
-    if trained:
-        transfer.start_from(model, trained, task, trained.has_seen(dataset.train))
     scored = averaged or model
     evaluator = Evaluator(
         lambda images: scored(normalize(images, own), training=False),
@@ -133,10 +161,10 @@ def assemble(
         loaders["validation"],
         replicas,
         settings.model.xla,
-        [weight.value for weight in scored.non_trainable_weights],
+        [weight.value for weight in scored.non_trainable_weights if weight.dtype == "float32"],
     )
     history = (trained.history if trained else History()).after(dataset)
-    return Run(settings, plan, step, evaluator, loaders, history)
+    return Run(settings, plan, step, evaluator, loaders, history, extras)
 
 
 def _with_passes(settings: Settings, passes: int, replicas: int) -> Settings:
@@ -163,16 +191,40 @@ def _callbacks(run: Run, folder: RunFolder, team: Team) -> Iterator[Callback]:
     yield ProgressBar(run.plan, run.progress.step)
     yield Metrics(run.step.read_metrics)
     yield InputWait(len(run.loaders["train"].workers.processes))
-    yield TensorBoard(folder, run.progress.step, run.step.model, run.loaders["train"])
+    yield TensorBoard(
+        folder, run.progress.step, run.step.model, run.loaders["train"], run.evaluator
+    )
     yield Validation(run.evaluator, team)
+    yield from run.extras.callbacks
     phases = schedule.phases(run.settings, run.plan.steps)
     yield Saving(folder.checkpoints, team, {phase.stop for phase in phases})
 
 
-def _model(settings: Settings, task: Task, replicas: Devices) -> Model:
-    own = settings.model
+def _model(
+    settings: Settings,
+    task: Task,
+    replicas: Devices,
+    plan: Plan,
+    extras: Extras,
+    origin: TrainedModel | None,
+) -> Model:
+    """`origin` has the weights that it will get."""
+    own, network = settings.model, settings.model.network
+    if isinstance(network, KerasNetwork):
+        if network.source == STORED and not origin:
+            raise InputError("--model=stored stands for the model of --weights, so pass those.")
+        return foreign.build(
+            replace(network, config=getattr(origin and origin.network, "config", "")),
+            extras.model,
+            settings.preprocessing,
+            task.outputs,
+            seed=settings.sampling.seed,
+            precision=own.precision,
+            gives_logits=bool(task.classes),
+            steps=plan.steps,
+        )
     model = build_model(
-        own.network,
+        network,
         settings.preprocessing.image_size,
         settings.preprocessing.channels,
         task.outputs,
@@ -189,15 +241,13 @@ def _model(settings: Settings, task: Task, replicas: Devices) -> Model:
     return model
 
 
-def _resume(run: Run, folder: RunFolder, team: Team) -> None:
+def _latest(folder: RunFolder, team: Team) -> Checkpoint | None:
     """The chief sends its checkpoint, so the others need not share its disk."""
     saved, packed = folder.checkpoints.latest() if team.cluster.is_chief else None, io.BytesIO()
     if saved and team.links:
         checkpoint.dump(packed, saved)
     _, received = team.broadcast(None, packed.getvalue())
-    if saved := saved or (checkpoint.load(io.BytesIO(received)) if received else None):
-        run.restore(saved)
-        log.info("Resuming from step %s.", f"{run.progress.step:,}")
+    return saved or (checkpoint.load(io.BytesIO(received)) if received else None)
 
 
 def _share_faults(run: Run, team: Team) -> None:
@@ -232,7 +282,7 @@ def headline(settings: Settings, dataset: Dataset, where: str) -> str:
     return (
         f"Training {own.model if isinstance(own.model, str) else 'a custom network'} on "
         f"{where}, {own.precision}, XLA {'on' if own.xla else 'off'}; "
-        f"data {settings.data.data or 'arrays'} ({len(dataset.train):,} + "
+        f"data {settings.data.data or 'from Python'} ({len(dataset.train):,} + "
         f"{len(dataset.validation):,} images, {TASKS[dataset.task].of(dataset)}, "
         f"{settings.preprocessing.image_size} px); global batch {settings.sampling.batch_size:,}"
         f"{', batch norm synchronised' if own.sync_bn else ''}; "

@@ -10,6 +10,7 @@ from trainer.config.settings import Settings
 from trainer.models.blocks import Chain, Model, by_name
 from trainer.models.layers import normalize
 from trainer.tasks.task import Mix, Task
+from trainer.training.extras import NO_EXTRAS, Augmenter, Extras, user_losses
 
 Tensors = dict[str, tf.Tensor]
 # A slice's part of the mean gradients, times the loss scale, and last its part of the vector of
@@ -51,21 +52,35 @@ class Backward:
         loss_scale: tf.Variable,
         replicas: int,
         in_stages: bool,
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         self.model, self.task, self.settings, self.loss_scale = model, task, settings, loss_scale
-        self.packs, self.in_stages = replicas > 1, in_stages and not settings.model.freeze
-        self.draws = len(model.branches) if settings.model.stochastic_depth else 0
+        self.packs, self.user_loss = replicas > 1, extras.loss
+        self.in_stages = in_stages and not settings.model.freeze and len(model.parts(False)) > 1
+        self.augment = extras.augment and Augmenter(extras.augment, settings.preprocessing.shape)
+        self._states = model.random_states + (self.augment.random_states if self.augment else [])
+        self._branches = len(model.branches) if settings.model.stochastic_depth else 0
+        # Each image's random numbers: one for each branch, and then two that make a seed.
+        self.draws = self._branches + 2 * bool(self._states or self.augment)
         self._whole = self._compiled(self._in_one_piece)
         pieces: list[Callable] = [self._inputs, self._forward, self._loss, self._message]
         self._pieces = list(map(self._compiled, pieces)) if settings.model.xla else pieces
 
     def __call__(self, batch: Tensors, earlier: Sums | None, shallow: bool, dtype: str) -> Sums:
         """The sums with those of the `earlier` passes. Messages come as `dtype`."""
+        if self.draws > self._branches:
+            seed = tf.cast(batch["draws"][0, -2:] * 2**24, tf.int32)
+            for number, state in enumerate(self._states):
+                state.assign(tf.cast(seed + [number, 0], state.dtype))  # noqa: RUF005
+            if self.augment:  # Here, since XLA cannot compile all of TensorFlow's image ops.
+                batch = batch | {"images": self.augment(batch["images"], seed)}
         return (self._staged if self.in_stages else self._whole)(batch, earlier, shallow, dtype)
 
     def weights(self, shallow: bool) -> list[dict[str, tf.Variable]]:
         """Those that train, for each stage."""
-        stages = [[self.model.head]] if self.settings.model.freeze else self._stages(shallow)
+        stages: list[list] = (
+            [[self.model.head]] if self.settings.model.freeze else self._stages(shallow)
+        )
         return [
             by_name([weight for part in x for weight in part.trainable_weights]) for x in stages
         ]
@@ -96,7 +111,12 @@ class Backward:
         images, extra = self._inputs(batch)
         with tf.GradientTape() as tape:
             loss, metrics = self._loss(self._forward(images, extra, shallow, 0), extra)
-        gradients = tape.gradient(loss, list(self.weights(shallow)[0].values()))
+        weights = list(self.weights(shallow)[0].values())
+        # A model that is not ours may leave a weight unused, or look rows up in one.
+        gradients = [
+            tf.zeros_like(weight) if gradient is None else tf.convert_to_tensor(gradient)
+            for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True)
+        ]
         if self.packs:
             return [
                 self._message(gradients, earlier and earlier[0], dtype),
@@ -130,11 +150,11 @@ class Backward:
         images, extra = batch["images"], {"targets": batch["targets"]}
         if self.settings.augmentation.mixes:
             images, extra["own"] = mixing.apply(images, batch["mix"])
-        if self.draws:
-            skips = np.linspace(
-                0, self.settings.model.stochastic_depth, self.draws, dtype=np.float32
-            )
-            extra["scales"] = tf.where(batch["draws"] >= skips, 1 / (1 - skips), 0.0)
+        if self._branches:
+            most = self.settings.model.stochastic_depth
+            skips = np.linspace(0, most, self._branches, dtype=np.float32)
+            draws = batch["draws"][:, : self._branches]
+            extra["scales"] = tf.where(draws >= skips, 1 / (1 - skips), 0.0)
         return normalize(images, self.settings.preprocessing), extra
 
     def _forward(self, x: tf.Tensor, extra: Tensors, shallow: bool, stage: int) -> tf.Tensor:
@@ -145,6 +165,10 @@ class Backward:
         targets, batch_size = extra["targets"], self.settings.sampling.batch_size
         mix = Mix(extra["own"], mixing.partners(targets)) if "own" in extra else None
         losses, metrics = self.task.losses(outputs, targets, mix, self.settings.loss)
+        if self.user_loss:
+            losses = metrics["loss"] = user_losses(self.user_loss, self.task, outputs, targets, mix)
+        if (of_layers := self.model.own_loss()) is not None:
+            losses, metrics["loss"] = losses + of_layers, metrics["loss"] + of_layers
         sums = tf.stack([tf.reduce_sum(metrics[name]) for name in self.task.metrics])
         loss = tf.reduce_sum(losses) * (tf.stop_gradient(self.loss_scale) / batch_size)
         return loss, tf.stop_gradient(sums) / batch_size

@@ -11,12 +11,16 @@ from pipeline.runtime import machine
 from pipeline.sources import datasets
 from pipeline.sources.crew import Crew
 from trainer.config import defaults, hardware
+from trainer.config.networks import STORED
 from trainer.config.plan import Plan
 from trainer.config.settings import Settings
 from trainer.distributed import cluster
 from trainer.runs.bucket_folder import open_folder
+from trainer.runs.folder import RunFolder
 from trainer.tasks.known import summary
 from trainer.training.request import Request
+from trainer.weights import opening
+from trainer.weights.trained import TrainedModel
 
 _IMAGES = 16  # That are read, decoded and augmented.
 
@@ -44,7 +48,8 @@ def plan(request: Request) -> str:
     alone = replace(settings, sampling=own, devices=replace(settings.devices, loader_workers=0))
     with contextlib.ExitStack() as stack:
         replicas = devices.set_up(settings.devices)
-        run = assembly.assemble(alone, division.dataset, replicas, stack, trained)
+        saved = _stored_model(settings, folder, request) if earlier else None
+        run = assembly.assemble(alone, division.dataset, replicas, stack, trained or saved)
         run.loaders["train"].batch(np.arange(_IMAGES))
     settings = replace(
         settings, devices=replace(settings.devices, accumulation_steps=run.step.passes)
@@ -58,6 +63,11 @@ def plan(request: Request) -> str:
         "The checks have passed. Nothing was trained.",
     ]
     return "\n".join(lines)
+
+
+def _stored_model(settings: Settings, folder: RunFolder, request: Request) -> TrainedModel | None:
+    """One that only the run's checkpoints describe."""
+    return opening.load(folder.url, request.data) if settings.model.model == STORED else None
 
 
 def _schedule(settings: Settings, examples: int, replicas: int) -> Iterator[str]:

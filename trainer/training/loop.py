@@ -15,7 +15,7 @@ def run_loop(run: Run, calls: Iterator[Call], callbacks: Sequence[Callback]) -> 
     for callback in callbacks:
         _act_on(callback.on_start(run.view()), run, callbacks)
     origin = time.perf_counter() - run.progress.train_seconds
-    while run.progress.step < run.plan.steps:
+    while not run.view().ended:
         began = time.perf_counter()
         call = next(calls)
         fed = time.perf_counter()
@@ -32,6 +32,9 @@ def run_loop(run: Run, calls: Iterator[Call], callbacks: Sequence[Callback]) -> 
             if reply := callback.on_step(view):
                 _act_on(reply, run, callbacks)
                 view = run.view()
+    run.return_to_best()
+    for callback in reversed(callbacks):
+        callback.on_end(run.view())
 
 
 def _act_on(reply: Reply | None, run: Run, callbacks: Sequence[Callback]) -> None:

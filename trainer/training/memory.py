@@ -80,7 +80,7 @@ def _rehearse(step: Step, split: Split, each: int) -> bool:
 
     def replica() -> list[tf.Tensor]:
         batch = {
-            "images": tf.zeros([each, own.image_size, own.image_size, own.channels], dtype),
+            "images": tf.zeros([each, *own.shape], dtype),
             "targets": tf.zeros([each, *split.targets.shape[1:]], split.targets.dtype),
             **({"mix": tf.zeros([each, 5])} if step.settings.augmentation.mixes else {}),
             **({"draws": tf.ones([each, backward.draws])} if backward.draws else {}),

@@ -56,7 +56,9 @@ def muon(
 ) -> list[tf.Tensor]:
     """Nesterov momentum, with all its singular values brought near 1 (Jordan et al., 2024)."""
     velocity = c.settings.momentum * velocity + gradient
-    matrix = tf.reshape(gradient + c.settings.momentum * velocity, [-1, weight.shape[-1]])
+    # A depthwise kernel ends in an axis of 1, and has its outputs before that.
+    width = next((n for n in reversed(weight.shape[-2:]) if n > 1 or len(weight.shape) == 2), 1)
+    matrix = tf.reshape(gradient + c.settings.momentum * velocity, [-1, width])
     inputs, outputs = matrix.shape
     if inputs >= outputs:
         direction = _orthogonalize(matrix)
@@ -118,10 +120,10 @@ OPTIMIZERS = {
 def optimizer_of(settings: OptimizerSettings, rank: int) -> Optimizer:
     """The optimizer for a weight with `rank` axes."""
     chosen = OPTIMIZERS[settings.optimizer]
-    return OPTIMIZERS[chosen.vectors] if chosen.vectors and rank == 1 else chosen
+    return OPTIMIZERS[chosen.vectors] if chosen.vectors and rank < 2 else chosen
 
 
 def decay_of(settings: OptimizerSettings, rank: int) -> float:
     """The weight decay for a weight with `rank` axes: vectors are batch norm's, or biases."""
-    least_rank = {"all": 1, "kernels": 2, "conv_kernels": 4}[settings.weight_decay_on]
+    least_rank = {"all": 0, "kernels": 2, "conv_kernels": 4}[settings.weight_decay_on]
     return settings.weight_decay if rank >= least_rank else 0.0

@@ -22,6 +22,7 @@ class Pace:
         self.steps, self._began = 1, 0.0
         # The batches of two calls are held ready.
         self._most = min(machine.memory() // 16 // (2 * step_bytes), MOST)
+        self._most = 1 if run.extras.callbacks else self._most  # The user's see every step.
 
     def update(self) -> None:
         """Call it before each call."""

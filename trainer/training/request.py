@@ -2,10 +2,7 @@
 
 import errno
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-
-from numpy.typing import ArrayLike
+from dataclasses import dataclass, field, replace
 
 from pipeline.index.dataset import Dataset
 from pipeline.index.holdout import History
@@ -21,20 +18,22 @@ from trainer.config.settings import DeviceSettings, Settings
 from trainer.runs import division
 from trainer.runs.division import Division
 from trainer.runs.folder import Record, RunFolder
-from trainer.tasks.known import TASKS
+from trainer.tasks.known import TASKS, check_metric
+from trainer.training.extras import Extras
 from trainer.weights import opening
 from trainer.weights.trained import TrainedModel
 
 
 @dataclass(frozen=True)
 class Request:
-    """The user's settings, and the arrays that stand in for their `data`, if any.
+    """The user's settings, and what their program gives: data in place of `data`, and `extras`.
 
     In its methods, `earlier` is the record of the run to resume, and is empty for a new run.
     """
 
     given: Values
-    arrays: Mapping[str, ArrayLike] | None = None
+    arrays: datasets.Given | None = None
+    extras: Extras = field(default_factory=Extras)
 
     @property
     def data(self) -> DataSettings:
@@ -82,9 +81,11 @@ class Request:
         if "weights" in given:
             given = given | {"weights": opening.locate(given["weights"])}
         of_task = TASKS[dataset.task].defaults(given, len(dataset.train))
+        check_metric(TASKS[dataset.task].of(dataset), given.get("best_metric", ""))
         if not earlier:
             start = trained.starting_point(dataset) if trained else None
             return defaults.resolve(given, dataset, of_task, hardware, start)
+        self.extras.refuse_changes(earlier)
         before = defaults.stored(earlier["settings"])
         kept = defaults.inherited(given, before, earlier["format"] == 1, hardware.replicas)
         settings = defaults.resolve(given, dataset, of_task, hardware, kept=kept)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tensorflow as tf
@@ -12,16 +12,20 @@ from pipeline.index.holdout import History
 from pipeline.loading.loader import Loader
 from pipeline.runtime import schema
 from trainer.callbacks.callback import RunView, Timing, Validated
-from trainer.config import advice
+from trainer.config import advice, defaults
 from trainer.config.plan import Plan
 from trainer.config.settings import Settings
 from trainer.inference.evaluator import Evaluator
 from trainer.models.blocks import by_name
 from trainer.runs.checkpoint import Checkpoint, weights_sha256
 from trainer.runs.progress import Progress
+from trainer.tasks import known
 from trainer.tasks.task import Scores
+from trainer.training.extras import Extras
 from trainer.training.step import Step
-from trainer.weights.trained import CROPS
+from trainer.weights.trained import CROPS, describe_network
+
+_BEST = "optimizer/best/"
 
 
 @dataclass
@@ -34,23 +38,34 @@ class Run:
     evaluator: Evaluator
     loaders: dict[str, Loader]
     history: History
+    extras: Extras = field(default_factory=Extras)
     progress: Progress = field(default_factory=Progress)
     timing: Timing = field(default_factory=Timing)
+    best_arrays: dict[str, np.ndarray] = field(default_factory=dict)  # Kept only with `patience`.
 
     def view(self) -> RunView:
         parts = self.settings, self.plan, self.progress, self.timing
         return RunView(*parts, self._weights, self.step.gradients, self.snapshot)
 
     def note_validation(self, reply: Validated) -> None:
-        record, best, rank = (
+        record, before, own = (
             {"step": self.progress.step, **reply.scores},
-            self.progress.best,
-            self.step.task.rank,
+            self.progress,
+            self.settings.schedule,
         )
-        is_best = reply.counts and (not best or rank(record) > rank(best))
-        self.progress = dataclasses.replace(
-            self.progress, validation=record, best=record if is_best else best
-        )
+        rank = functools.partial(known.rank, self.step.task, own.best_metric)
+        if not (reply.counts and (not before.best or rank(record) > rank(before.best))):
+            self.progress = replace(
+                before, validation=record, since_best=before.since_best + reply.counts
+            )
+            return
+        self.progress = replace(before, validation=record, best=record, since_best=0)
+        if own.patience:
+            self.best_arrays = {name: x.numpy() for name, x in self.variables(False).items()}
+
+    def return_to_best(self) -> None:
+        for name, variable in self.variables(False).items() if self.best_arrays else ():
+            variable.assign(self.best_arrays[name])
 
     def variables(self, optimizer: bool) -> dict[str, tf.Variable]:
         """By their names in a checkpoint."""
@@ -65,9 +80,11 @@ class Run:
         arrays = {name: variable.numpy() for name, variable in self.variables(optimizer).items()}
         extremes = (end(array) for array in arrays.values() for end in (np.min, np.max))
         advice.require_finite(self.settings, self.progress.step, *extremes)
-        values, task = self.settings.plain(), self.step.task
+        arrays |= {_BEST + name: x for name, x in self.best_arrays.items() if optimizer}
+        values, task, network = self.settings.plain(), self.step.task, self.settings.model.network
         metadata = {
-            "network": schema.plain(self.settings.model.network),
+            **describe_network(network, self.step.model.config),
+            "recipe": {} if self.extras.loss else defaults.for_going_further(self.settings),
             "preprocessing": schema.plain(self.loaders["validation"].settings.preprocessing),
             "augmentation": {name: values[name] for name in CROPS},
             "white": self._pixel_max,
@@ -90,6 +107,9 @@ class Run:
         arrays = {"optimizer/late_updates": late_updates} | saved.arrays
         for name, variable in self.variables(optimizer=True).items():
             variable.assign(arrays[name])
+        self.best_arrays = {
+            k.removeprefix(_BEST): x for k, x in arrays.items() if k.startswith(_BEST)
+        }
         if not self.step.updater.scales_loss:  # The run may have summed in float16 until now.
             self.step.updater.loss_scale.assign(1.0)
         for name, loader in self.loaders.items():
@@ -98,7 +118,8 @@ class Run:
     def result(self) -> Scores:
         """What `result.json` holds."""
         return {
-            **self.progress.validation,
+            **self.view().scores,
+            **({"stopped_at": self.progress.step} if self.settings.schedule.patience else {}),
             "parameters": sum(weight.shape.num_elements() for weight in self.step.weights.values()),
             "train_examples": self.plan.examples,
             "skipped": sorted(name for x in self.loaders.values() for name in x.renderer.skipped),

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.images import sizes
+from pipeline.images.sizes import Size
 from trainer.config.settings import ScheduleSettings, Settings
 
 SIZE_STEP, SMALLEST_SIZE = 16, 32
@@ -17,7 +19,7 @@ class Phase:
     """The steps up to number `stop`, which share one compiled program."""
 
     stop: int
-    size: int
+    size: Size
     shallow: bool
 
     def describe(self, first: int) -> str:
@@ -32,16 +34,22 @@ def phases(run: Settings, steps: int) -> list[Phase]:
     *resizes, deepens = (
         int(share * steps) for share in (*settings.resize_at, settings.shallow_until)
     )
-    start = settings.start_size if network.head == "pool" else 1
+    start = settings.start_size if network.takes_any_size else 1
     found: list[Phase] = []
     for first, stop in itertools.pairwise(sorted({0, *resizes, deepens, steps})):
         lacking = (1 - start) * sum(first < step for step in resizes) / len(resizes)
-        size = max(round(image_size * (1 - lacking) / SIZE_STEP) * SIZE_STEP, SMALLEST_SIZE)
-        size = min(size, image_size) if lacking else image_size
+        size = _shrunk(image_size, 1 - lacking) if lacking else image_size
         if found and (found[-1].size, found[-1].shallow) == (size, first < deepens):
             found.pop()
         found.append(Phase(stop, size, first < deepens))
     return found
+
+
+def _shrunk(size: Size, share: float) -> Size:
+    """The short side is rounded, and the long one follows it."""
+    short = min(sides := sizes.sides(size))
+    own = min(max(round(short * share / SIZE_STEP) * SIZE_STEP, SMALLEST_SIZE), short)
+    return sizes.of(*(round(side * own / short) for side in sides))
 
 
 def learning_rate(settings: ScheduleSettings, done: Any, steps: int, ops: Any = np) -> Any:

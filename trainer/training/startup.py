@@ -38,6 +38,8 @@ _LOCAL_SETTINGS = (
     "strategy",
     "join_timeout",
 )
+# For a program's next run: TensorFlow never gives back the port on which the workers met.
+_kept_links: dict[Cluster, dict[int, Link]] = {}
 
 
 def start(request: Request) -> Scores:
@@ -48,14 +50,22 @@ def start(request: Request) -> Scores:
     # Data that is missing is a mistake only in a new run, which of several workers the chief knows.
     if request.arrays is None and not (data.data and (workers.size > 1 or folder.record())):
         datasets.require(data)
-    if result := folder.result():
+    kept = _kept_links.pop(workers, {})
+    if not kept and (result := folder.result()):
         with _telling_callers(workers, result):
             request.refuse_changes(folder)
         return _already_finished(folder, result)
-    links = (
-        cluster.meet(workers, request.devices.join_timeout or timeout) if workers.size > 1 else {}
-    )
-    with Team(workers, links, timeout) as team, contextlib.ExitStack() as stack:
+    wait = request.devices.join_timeout or timeout
+    met = cluster.meet(workers, wait) if workers.size > 1 and not kept else {}
+    links = kept or {worker: Link(connection) for worker, connection in met.items()}
+    result = _run_together(request, folder, Team(workers, links, timeout))
+    _kept_links[workers] = links
+    return result
+
+
+def _run_together(request: Request, folder: RunFolder, team: Team) -> Scores:
+    workers = team.cluster
+    with team, contextlib.ExitStack() as stack:
         if workers.is_chief:
             stack.enter_context(folder.claim())
             if result := folder.result():  # Its upload has only now ended, or another process has.
@@ -85,9 +95,15 @@ def _agree_and_train(
     settings = request.settings(division.dataset, common, earlier, trained)
     defaults.check_devices(settings, common.replicas, begun=bool(earlier))
     start_sum = checkpoint.weights_sha256(trained.arrays, "") if trained and team.links else None
-    _agree(team, settings.plain() | division.record["data"] | {"weights": start_sum})
+    _agree(
+        team,
+        settings.plain()
+        | division.record["data"]
+        | {"weights": start_sum}
+        | request.extras.record(),
+    )
     team.at("starting TensorFlow", PATIENCE)
-    return assembly.train(settings, division, folder, team, trained)
+    return assembly.train(settings, division, folder, team, trained, request.extras)
 
 
 def _crew(request: Request, folder: RunFolder, team: Team) -> Crew:

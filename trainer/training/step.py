@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
+from pipeline.errors import InputError
 from pipeline.runtime import machine
 from trainer.config.settings import Settings
 from trainer.distributed.collectives import all_reduce
@@ -14,6 +15,7 @@ from trainer.models.blocks import Model, by_name
 from trainer.tasks.task import Task
 from trainer.training import schedule
 from trainer.training.backward import Backward, Sums, Tensors
+from trainer.training.extras import NO_EXTRAS, Extras
 from trainer.training.updater import Updater
 
 Summed = list[tf.Tensor]  # A step's messages after the all-reduce, and then its loss scale.
@@ -36,6 +38,7 @@ class Step:
         replicas: Devices,
         steps: int,
         averaged: Model | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         self.model, self.task, self.settings, self.averaged = model, task, settings, averaged
         self.strategy, self.passes = replicas.strategy, settings.devices.accumulation_steps
@@ -44,15 +47,15 @@ class Step:
         self.updater = Updater(
             settings.optimizer,
             self.weights,
-            head=by_name(model.head.weights).keys(),
+            head=by_name(model.head.weights if model.head else ()).keys(),
             late=self.weights.keys() - self._trained(bool(settings.schedule.shallow_until)).keys(),
-            averages=[(average.value, weight.value) for average, weight in pairs],
+            averages=[(x.value, weight.value) for x, weight in pairs if x.dtype == "float32"],
             scales_loss="float16" in (settings.model.precision, settings.model.reduce_precision),
         )
         # Within one machine the links are too quick for stages to gain anything.
         in_stages = replicas.cluster.size > 1
         self.backward = Backward(
-            model, task, settings, self.updater.loss_scale, replicas.replicas, in_stages
+            model, task, settings, self.updater.loss_scale, replicas.replicas, in_stages, extras
         )
         self.rate = functools.partial(
             schedule.learning_rate, settings.schedule, steps=steps, ops=tf.experimental.numpy
@@ -102,8 +105,12 @@ class Step:
         return self.updater.variables() | own
 
     def _trained(self, shallow: bool) -> dict[str, tf.Variable]:
-        parts = [self.model.head] if self.settings.model.freeze else self.model.parts(shallow)
-        return by_name([weight for part in parts for weight in part.trainable_weights])
+        parts: list = [self.model.head] if self.settings.model.freeze else self.model.parts(shallow)
+        if not all(parts):
+            raise InputError("--freeze trains only the head, but the model ends in no dense layer.")
+        if not (found := by_name([weight for part in parts for weight in part.trainable_weights])):
+            raise InputError("The model has no trainable weights.")
+        return found
 
     def _one_by_one(self, batches: Iterator[Tensors], shallow: bool) -> Callable[[int], Summed]:
         def one_pass(batch: Tensors, earlier: Sums | None) -> Sums:
@@ -161,6 +168,7 @@ class Step:
             gradients = {name: gradient / scale for name, gradient in gradients.items()}
         self.totals.assign_add(tf.concat([metrics, [1.0]], 0))
         self.updater.apply(gradients, tf.cast(self.rate(self.done.value()), tf.float32))
+        self.model.constrain()
         self.done.assign_add(1.0)
         return scale
 

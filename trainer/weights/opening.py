@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.errors import InputError
-from pipeline.runtime.schema import optional
+from pipeline.images import sizes
+from pipeline.images.sizes import Size
+from pipeline.runtime import lazy, machine
+from pipeline.runtime.schema import optional, parsed_by
 from pipeline.storage import cache, delivery, staging, store
 from pipeline.storage.cache import CacheSettings
-from trainer.config.networks import check_size
+from trainer.config import recipes
+from trainer.config.networks import KerasNetwork, check_size, find
 from trainer.runs import checkpoint
 from trainer.runs.checkpoint import Checkpoint, Checkpoints
 from trainer.runs.folder import is_record
@@ -19,7 +23,9 @@ from trainer.weights.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
-FORMS = "a run folder, a checkpoint, a .safetensors file or hf:OWNER/NAME"
+keras_file = lazy.Module("trainer.weights.keras_file")
+
+FORMS = "a run folder, a checkpoint, a .safetensors or .keras file, or hf:OWNER/NAME"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +33,10 @@ class WeightsSettings(CacheSettings):
     """The model, and how images are fitted to it."""
 
     weights: str = optional("", f"The model: {FORMS}.")
-    image_size: int = optional(
-        0, "Side of the square that it sees. By default its own.", at_least=1, at_most=4096
+    model: str = optional("", "MODULE:FUNCTION, which makes the network if that has custom layers.")
+    image_size: Size = parsed_by(
+        sizes.parse,
+        optional(0, "Side of the square that it sees, or HEIGHTxWIDTH. By default its own."),
     )
     center_crop: float = optional(
         -1.0,
@@ -51,6 +59,11 @@ def open_weights(settings: WeightsSettings) -> TrainedModel:
     if not settings.weights:
         raise InputError(f"No model was given. Pass --weights with {FORMS}.")
     trained = load(settings.weights, settings)
+    if settings.model:
+        network = find(recipes.load_model(settings.model))
+        if not (isinstance(network, KerasNetwork) and isinstance(trained.network, KerasNetwork)):
+            raise InputError("--model is only for the weights of a Keras model with custom layers.")
+        trained = replace(trained, network=network)
     own = trained.preprocessing
     size = settings.image_size or own.image_size
     check_size(trained.network, own.image_size, size)
@@ -81,10 +94,10 @@ def load(source: str, settings: CacheSettings) -> TrainedModel:
 def _fetch(url: str, folder: Path) -> Path:
     """Copies only what `_read` needs from a bucket: not the logs, and not the older checkpoints."""
     parent, name = store.parent_and_name(url)
-    is_file = name.endswith((".npz", ".safetensors"))
+    is_file = name.endswith((".npz", ".safetensors", ".keras"))
     remote = store.open_store(parent if is_file else url)
     if is_file:
-        names = [name, published.CONFIG]
+        names = [name, f"{name}.json", published.CONFIG]
     else:
         saved = (
             o.name for o in remote.objects() if o.name.startswith(("checkpoints/step-", "step-"))
@@ -118,6 +131,9 @@ def _read(path: Path, source: str) -> Checkpoint:
         return saved
     if path.suffix.lower() == ".safetensors":
         return published.read(path)
+    if path.suffix.lower() == ".keras":
+        machine.import_tensorflow()
+        return keras_file.read(path)
     if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt"):
         raise InputError(
             f"{source} is a pickle, which can run code when it is opened. In PyTorch, save the "

@@ -10,10 +10,12 @@ import numpy as np
 import safetensors.numpy
 
 from pipeline.errors import Failure, InputError
+from pipeline.images import sizes
 from pipeline.runtime import lazy, schema
 from pipeline.sources import imagenet
-from trainer.config.networks import Network, Stage
 from trainer.runs.checkpoint import Checkpoint
+from trainer.tasks import known
+from trainer.weights import timm_names
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ ml_dtypes = lazy.Module("ml_dtypes")
 
 SCHEME = "hf:"
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
-SUPPORTED = "Only the standard ResNets of timm and torchvision, such as resnet34, can be read."
+SUPPORTED = "Only the ResNet, ResNet-D, SE-ResNet, ResNeXt and Wide ResNet of timm can be read."
 # torchvision's, for a file that comes alone.
 _USUAL_INPUT = {
     "input_size": [3, 224, 224],
@@ -31,13 +33,17 @@ _USUAL_INPUT = {
     "mean": [0.485, 0.456, 0.406],
     "std": [0.229, 0.224, 0.225],
 }
-_OUTER_LAYERS = {"conv1": "stem/conv", "bn1": "stem/norm", "fc": "head/dense"}
-_SHORTCUT_LAYERS = {"downsample.0": "conv_shortcut", "downsample.1": "norm_shortcut"}
-_NORM_WEIGHTS = {
-    "weight": "gamma",
-    "bias": "beta",
-    "running_mean": "moving_mean",
-    "running_var": "moving_variance",
+_ARCHITECTURE = r"(wide_|se)?resne(t|xt)\d+[cdst]?(_2|_\d+x\d+d)?"
+# Those of timm's `model_args` that the tensors show, or that only training heeds.
+_HARMLESS = frozenset(
+    "layers channels cardinality base_width stem_width stem_type avg_down in_chans num_classes "
+    "drop_rate drop_path_rate drop_block_rate zero_init_last".split()
+)
+_USUAL_ARGUMENTS = {
+    "global_pool": "avg",
+    "output_stride": 32,
+    "act_layer": "relu",
+    "block_args": {"attn_layer": "se"},
 }
 
 
@@ -73,15 +79,11 @@ def read(path: Path) -> Checkpoint:
         tensors = safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not a safetensors file: {error}.") from None
-    arrays = {}
-    for name, tensor in tensors.items():
-        if name.endswith("num_batches_tracked"):
-            continue
-        if not (ours := our_name(name)) or tensor.ndim not in (1, 2, 4):
-            raise InputError(f"{path} has the unknown tensor {name!r}. {SUPPORTED}")
-        axes = {1: (0,), 2: (1, 0), 4: (2, 3, 1, 0)}[tensor.ndim]
-        arrays[f"model/{ours}"] = tensor.transpose(axes).astype(np.float32, copy=False)
-    if not {"model/stem/conv/kernel", "model/head/dense/bias"} <= set(arrays):
+    try:
+        arrays, pools = timm_names.to_ours(tensors)
+    except KeyError as error:
+        raise InputError(f"{path} has the unknown tensor {error}. {SUPPORTED}") from None
+    if not {"stem/conv/kernel", "head/dense/bias"} <= set(arrays):
         raise InputError(f"{path} lacks conv1 or fc. {SUPPORTED}")
     if path.with_name(CONFIG).exists():
         config = _read_config(path.with_name(CONFIG))
@@ -89,28 +91,19 @@ def read(path: Path) -> Checkpoint:
         log.info("%s has no %s beside it, so torchvision's preprocessing is used.", path, CONFIG)
         config = {}
     try:
+        first, count = (
+            arrays.get("stem/conv1/kernel", arrays["stem/conv/kernel"]),
+            len(arrays["head/dense/bias"]),
+        )
         metadata = {
-            "network": schema.plain(_network(arrays)),
-            "preprocessing": _preprocessing(config, arrays["model/stem/conv/kernel"].shape[2]),
-            "classes": _classes(config, len(arrays["model/head/dense/bias"])),
+            "network": schema.plain(timm_names.network_of(arrays, pools)),
+            "preprocessing": _preprocessing(config, first.shape[2]),
+            **known.untrained(config.get("task", "classification"), _classes(config, count)),
             "white": 255.0,
         }
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"{path} and its {CONFIG} do not describe a ResNet: {error}") from None
-    return Checkpoint(metadata, arrays)
-
-
-def our_name(name: str) -> str | None:
-    """`layer1.0.bn1.weight` is `stage1_block1/norm1/gamma`."""
-    # PyTorch's wrappers for several GPUs and for compilation put their names first.
-    layer, _, weight = re.sub(r"^(module\.|_orig_mod\.)+", "", name).rpartition(".")
-    if inner := re.fullmatch(r"layer(\d)\.(\d{1,3})\.(conv[123]|bn[123]|downsample\.[01])", layer):
-        part = _SHORTCUT_LAYERS.get(inner[3]) or inner[3].replace("bn", "norm")
-        layer = f"stage{inner[1]}_block{int(inner[2]) + 1}/{part}"
-    elif not (layer := _OUTER_LAYERS.get(layer, "")):
-        return None
-    names = _NORM_WEIGHTS if "/norm" in layer else {"weight": "kernel", "bias": "bias"}
-    return f"{layer}/{names[weight]}" if weight in names else None
+    return Checkpoint(metadata, {f"model/{name}": array for name, array in arrays.items()})
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -120,34 +113,37 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error}.") from None
     architecture = config.get("architecture") if isinstance(config, dict) else None
     # Variants such as resnetblur50 have the same tensors, but compute something else.
-    if not re.fullmatch(r"resnet\d+", str(architecture)):
+    if not re.fullmatch(_ARCHITECTURE, str(architecture)):
         raise InputError(f"The architecture in {path} is {architecture}. {SUPPORTED}")
+    arguments = {"global_pool": config.get("global_pool", "avg")} | dict(
+        config.get("model_args") or {}
+    )
+    for name, value in arguments.items():
+        if name not in _HARMLESS and value != _USUAL_ARGUMENTS.get(name):
+            raise InputError(
+                f"{path} sets {name} to {value!r}, which cannot be obeyed. {SUPPORTED}"
+            )
     return config
-
-
-def _network(arrays: dict[str, np.ndarray]) -> Network:
-    stages = []
-    for number in range(1, 5):
-        blocks = {name.split("/")[1] for name in arrays if name.startswith(f"model/stage{number}_")}
-        width = arrays[f"model/stage{number}_block1/conv1/kernel"].shape[3]
-        stages.append(Stage(len(blocks), width, 1 if number == 1 else 2))
-    narrows = "model/stage1_block1/conv3/kernel" in arrays
-    return Network(stages=tuple(stages), block="bottleneck" if narrows else "basic")
 
 
 def _preprocessing(config: dict[str, Any], channels: int) -> dict[str, Any]:
     stated = _USUAL_INPUT | config.get("pretrained_cfg", {})
     if stated["interpolation"] not in ("bilinear", "bicubic"):
         raise ValueError(f"its interpolation is {stated['interpolation']}.")
-    if stated.get("crop_mode", "center") != "center" or not 0 < stated["crop_pct"] <= 1:
+    stretches = (stated.get("crop_mode"), stated["crop_pct"]) == ("squash", 1)
+    if (
+        not (stretches or stated.get("crop_mode", "center") == "center")
+        or not 0 < stated["crop_pct"] <= 1
+    ):
         raise ValueError("its crop is not a part of the middle.")
-    if channels not in (1, 3) or not len(stated["mean"]) == len(stated["std"]) == channels:
+    if not len(stated["mean"]) == len(stated["std"]) == channels:
         raise ValueError(f"its mean and std do not fit {channels} channels.")
     return {
-        "image_size": int(stated["input_size"][-1]),
+        "image_size": sizes.of(*map(int, stated["input_size"][-2:])),
         "channels": channels,
-        "center_crop": stated["crop_pct"],
+        "center_crop": 0.0 if stretches else stated["crop_pct"],
         "interpolation": stated["interpolation"],
+        "pixel_range": config.get("pixel_range"),
         **{key: [round(255.0 * value, 6) for value in stated[key]] for key in ("mean", "std")},
     }
 

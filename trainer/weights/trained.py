@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from pipeline.loading import survey
 from pipeline.runtime import schema
 from pipeline.runtime.schema import Values
 from pipeline.sources import pixels
+from trainer.config import networks
 from trainer.config.defaults import StartingPoint
-from trainer.config.networks import Network
+from trainer.config.networks import KerasNetwork, Network
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.division import recover_history
 from trainer.runs.folder import Record
@@ -34,9 +35,11 @@ class TrainedModel:
     """Published weights have no `crops`, and an empty `history`.
 
     A checkpoint of format 1 has no `history`, but its run's `record` may stand in for one.
+    `recipe` is from `defaults.for_going_further`. `given` is a function of the user's own program
+    that makes the model.
     """
 
-    network: Network
+    network: Network | KerasNetwork
     preprocessing: Preprocessing
     pixel_max: float | None  # See the function of that name.
     task: Task
@@ -44,6 +47,8 @@ class TrainedModel:
     crops: Values = field(default_factory=dict)
     history: History = field(default_factory=History)
     record: Record | None = None
+    recipe: Values = field(default_factory=dict)
+    given: Any = None
 
     @classmethod
     def of(cls, saved: Checkpoint, record: Record) -> Self:
@@ -54,7 +59,7 @@ class TrainedModel:
             safe = ("resized" if own.center_crop else "none", False, 0.0, 0, own.image_size)
             crops = dict(zip(CROPS, safe, strict=True))
         return cls(
-            schema.parse(Network, metadata["network"]),
+            stored_network(metadata),
             own,
             metadata["white"] if "white" in metadata else _likely_pixel_max(own),
             known.stored(metadata),
@@ -62,6 +67,7 @@ class TrainedModel:
             {name: crops[name] for name in CROPS} if crops else {},
             saved.history or History(),
             record if is_old else None,
+            metadata.get("recipe", {}),
         )
 
     def with_history(self, whole: Dataset) -> Self:
@@ -117,7 +123,26 @@ class TrainedModel:
         )
         own = (self.for_pixels(wanted) if is_scalable else self).preprocessing
         own = own if self.has_seen(dataset.train) else replace(own, pixel_range=())
-        return StartingPoint(self.network, own, is_scalable, self.crops if keeps_crops else {})
+        goes_on = self.has_seen(dataset.train) and self.task == known.TASKS[dataset.task].of(
+            dataset
+        )
+        crops, recipe = self.crops if keeps_crops else {}, self.recipe if goes_on else {}
+        return StartingPoint(self.network, own, is_scalable, crops, recipe)
+
+
+def describe_network(network: Network | KerasNetwork, config: str) -> dict[str, Any]:
+    """For a checkpoint's metadata. `config` is the built model's."""
+    if isinstance(network, KerasNetwork):
+        return {"keras": {"source": network.source, "config": config}}
+    return {"network": schema.plain(network)}
+
+
+def stored_network(metadata: dict[str, Any]) -> Network | KerasNetwork:
+    """That of a checkpoint. Its files never get to name code that is then run."""
+    if not (theirs := metadata.get("keras")):
+        return schema.parse(Network, metadata["network"])
+    is_known = theirs["source"] in (networks.APPLICATION + x for x in networks.applications())
+    return KerasNetwork(theirs["source"] if is_known else networks.STORED, theirs["config"])
 
 
 def _likely_pixel_max(own: Preprocessing) -> float | None:

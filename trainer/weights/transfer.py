@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from pipeline.errors import InputError
-from trainer.models.blocks import Model, ResidualBlock, by_name
+from trainer.config.networks import KerasNetwork
+from trainer.models import foreign, making
+from trainer.models.blocks import Chain, Model, ResidualBlock, by_name
 from trainer.models.builder import build_model
 from trainer.tasks.task import Task
-from trainer.weights import published
 from trainer.weights.trained import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -17,10 +19,24 @@ log = logging.getLogger(__name__)
 
 def rebuild(trained: TrainedModel) -> Model:
     """The model itself, in float32."""
-    own = trained.preprocessing
-    model = build_model(trained.network, own.image_size, own.channels, trained.task.outputs)
-    _assign(model, trained.arrays)
+    own, task = trained.preprocessing, trained.task
+    if isinstance(trained.network, KerasNetwork):
+        model: Model = foreign.build(
+            trained.network, trained.given, own, task.outputs, gives_logits=bool(task.classes)
+        )
+    else:
+        model = build_model(trained.network, own.image_size, own.channels, task.outputs)
+    assign(model, _by_our_names(model, trained))
     return model
+
+
+def _by_our_names(model: Model, trained: TrainedModel) -> dict[str, np.ndarray]:
+    """The same Keras model may have been saved under other names, but has its weights in order."""
+    names = list(by_name(model.weights))
+    is_renamed = isinstance(model, foreign.Foreign) and set(names) != trained.arrays.keys()
+    if is_renamed and len(names) == len(trained.arrays):
+        return dict(zip(names, trained.arrays.values(), strict=True))
+    return trained.arrays
 
 
 def start_from(model: Model, trained: TrainedModel, task: Task, same_images: bool = False) -> None:
@@ -28,10 +44,13 @@ def start_from(model: Model, trained: TrainedModel, task: Task, same_images: boo
 
     `same_images` says that the weights were trained on some of the new run's images.
     """
+    trained = replace(trained, arrays=_by_our_names(model, trained))
     added = [
         x
         for x in model.chain
-        if x.weights and not by_name(x.weights).keys() & trained.arrays.keys()
+        if isinstance(x, Chain)
+        and x.weights
+        and not by_name(x.weights).keys() & trained.arrays.keys()
     ]
     for block in added:
         if isinstance(block, ResidualBlock):
@@ -41,26 +60,35 @@ def start_from(model: Model, trained: TrainedModel, task: Task, same_images: boo
         effect = "start as the identity" if exact else "have no shortcuts, and so start at random"
         log.info("The %d blocks that the weights lack %s.", len(added), effect)
     own = {name: v.numpy() for block in added for name, v in by_name(block.weights).items()}
-    _assign(model, trained.arrays | own | _head(model, trained, task, same_images))
+    assign(model, trained.arrays | own | _head(model, trained, task, same_images))
 
 
 def _head(
     model: Model, trained: TrainedModel, task: Task, same_images: bool
 ) -> dict[str, np.ndarray]:
-    weights = by_name(model.head.weights)
-    kernel, bias = (trained.arrays[name] for name in weights)
-    if len(kernel) == model.head.kernel.shape[0]:
+    if (
+        not model.head
+        or not (weights := by_name(model.head.weights)).keys() <= trained.arrays.keys()
+    ):
+        return {}
+    (kernel, *bias), (ours, *own_bias) = (
+        [trained.arrays[name] for name in weights],
+        weights.values(),
+    )
+    if kernel.shape[:-1] == tuple(ours.shape[:-1]):
         if task == trained.task:
             return {}
-        if head := task.head_from(trained.task, (kernel, bias), same_images):
-            return dict(zip(weights, head, strict=True))
+        theirs = (
+            kernel.reshape(-1, kernel.shape[-1]),
+            bias[0] if bias else np.zeros(kernel.shape[-1]),
+        )
+        if head := task.head_from(trained.task, theirs, same_images):
+            return dict(zip(weights, (head[0].reshape(ours.shape), head[1]), strict=False))
     log.info("The data's targets are not those of the weights, so the head is new.")
-    return dict(
-        zip(weights, (np.zeros(model.head.kernel.shape), model.head.bias.numpy()), strict=True)
-    )
+    return dict(zip(weights, (np.zeros(ours.shape), *(x.numpy() for x in own_bias)), strict=True))
 
 
-def _assign(model: Model, arrays: Mapping[str, np.ndarray]) -> None:
+def assign(model: Model, arrays: Mapping[str, np.ndarray]) -> None:
     weights = by_name(model.weights)
     for name in sorted(weights.keys() | arrays.keys()):
         wanted, found = (
@@ -69,8 +97,9 @@ def _assign(model: Model, arrays: Mapping[str, np.ndarray]) -> None:
         if wanted != found:
             raise InputError(
                 f"The weights do not fit their network: {name} should have the shape {wanted}, "
-                f"not {found}. {published.SUPPORTED}"
+                f"not {found}."
             )
         if not np.isfinite(arrays[name]).all():
             raise InputError(f"The weights hold NaN or infinity, in {name}.")
-        weights[name].assign(np.asarray(arrays[name], np.float32))
+        weights[name].assign(np.asarray(arrays[name], weights[name].dtype.as_numpy_dtype))
+    making.refresh(model)

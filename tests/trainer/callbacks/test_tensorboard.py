@@ -3,8 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata as hparams_metadata
 
 import trainer
 from tests import support
@@ -75,3 +77,19 @@ def test_a_profile_holds_the_steps(photos):
         p.event_metadata[e.metadata_id].name for p in planes for x in p.lines for e in x.events
     ]
     assert names.count("train") == 10 and any("Conv2D" in name for name in names)
+
+
+def test_the_settings_and_the_precision_recall_curves_are_there(photos):
+    result = trainer.train(support.config(data=photos, learning_rate=0.03, image_size="16x20"))
+    reader = read_events()
+    content = reader.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    values = hparams_metadata.parse_session_start_info_plugin_data(content).hparams
+    assert (values["learning_rate"].number_value, values["image_size"].string_value) == (
+        0.03,
+        "16x20",
+    )
+    assert reader.Scalars("result/macro_f1")[0].value == pytest.approx(result["macro_f1"])
+    for name in support.CLASSES:
+        (event,) = reader.Tensors(f"pr_curves/{name}/pr_curves")
+        right, wrong, *_, recall = tf.make_ndarray(event.tensor_proto)
+        assert (right[0], wrong[0], recall[0], recall[-1]) == (7, 14, 1, 0)

@@ -1,1 +1,4 @@
-"""A file for each export format. Each has `write(model, path)`, for a model of stock layers."""
+"""A file for each export format. Each has `write(trained, path, described)`.
+
+`described` is what the JSON file holds.
+"""

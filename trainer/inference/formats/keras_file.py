@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-import keras
+from trainer.inference import folding
+from trainer.weights.trained import TrainedModel
 
 
-def write(model: keras.Model, path: Path) -> None:
-    model.save(path)
+def write(trained: TrainedModel, path: Path, described: dict) -> None:
+    folding.stock_model(trained).save(path)
