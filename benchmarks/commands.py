@@ -11,7 +11,13 @@ from pathlib import Path
 
 from benchmarks import harness
 
-EXPORTS = {"saved_model": "1", "keras": "m.keras", "onnx": "m.onnx", "litert": "m.tflite"}
+EXPORTS = {
+    "saved_model": "1",
+    "keras": "m.keras",
+    "onnx": "m.onnx",
+    "litert": "m.tflite",
+    "safetensors": "timm",
+}
 SMALL_PHOTOS = 40
 STUDY = ["--depths=8,14", "--seeds=1", "--epochs=1", "--examples=1000"]
 
@@ -36,6 +42,7 @@ def times(data: Path, model: str, workers: int, scratch: Path) -> Iterator[tuple
             f"export: {kind}": [
                 "trainer.export",
                 f"--weights={model}",
+                f"--format={kind}",
                 f"--output={scratch}/{name}",
             ]
             for kind, name in EXPORTS.items()

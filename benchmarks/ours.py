@@ -88,8 +88,11 @@ def on_noise(classes: int, cluster: Cluster = ALONE, **settings: Any) -> tuple[A
     return run, again_and_again(next(batches))
 
 
-def step_times(name: str, size: int, batch: int, classes: int, seconds: float) -> list[float]:
-    run, same = on_noise(classes, model=name, batch_size=batch, image_size=size)
+def step_times(
+    name: str, size: int, batch: int, classes: int, seconds: float, precision: str
+) -> list[float]:
+    settings = {"model": name, "precision": precision, "optimizer": "sgd"}
+    run, same = on_noise(classes, batch_size=batch, image_size=size, **settings)
     return step_seconds(lambda: (run.step(same), run.step.read_metrics()), seconds)
 
 

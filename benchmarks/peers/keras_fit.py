@@ -1,4 +1,4 @@
-"""Basic-block ResNets in stock Keras layers, trained by `fit` with its defaults."""
+"""Models of stock Keras layers, trained by `fit`."""
 
 import itertools
 import time
@@ -42,9 +42,31 @@ def resnet(
     return keras.Model(images, layers.Dense(classes, name="head.dense")(pooled))
 
 
-def step_times(name: str, size: int, batch: int, classes: int, seconds: float) -> list[float]:
-    small = name == "resnet20"
-    model = resnet([3, 3, 3] if small else [3, 4, 6, 3], size, classes, small)
+def convnet(shape: tuple[int, int, int], classes: int) -> keras.Model:
+    """That of Keras's first example."""
+    body = [
+        x for n in (32, 64) for x in (layers.Conv2D(n, 3, activation="relu"), layers.MaxPool2D())
+    ]
+    head = layers.Flatten(), layers.Dropout(0.5), layers.Dense(classes)
+    return keras.Sequential([keras.Input(shape), *body, *head])
+
+
+def step_times(
+    name: str, size: int, batch: int, classes: int, seconds: float, precision: str
+) -> list[float]:
+    """`name` is as `--model` takes it. Set TF_ENABLE_ONEDNN_OPTS=1, which is not always the default."""
+    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
+    if name.startswith("keras:"):
+        application = getattr(keras.applications, name.removeprefix("keras:"))
+        model = application(
+            weights=None, input_shape=(size, size, 3), classes=classes, classifier_activation=None
+        )
+    elif name.endswith(":convnet"):
+        model = convnet((size, size, 3), classes)
+    else:
+        model = resnet(
+            [3, 3, 3] if name == "resnet20" else [3, 4, 6, 3], size, classes, name == "resnet20"
+        )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(0.01, 0.9), loss)
     ends: list[float] = []

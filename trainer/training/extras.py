@@ -39,7 +39,7 @@ class Extras:
                 name != "model" and inspect.isclass(value)
             ):
                 raise InputError(f"{name}= takes a function or a Keras object, not {value!r}.")
-        if getattr(loss, "get_config", dict)().get("from_logits") is False:
+        if hasattr(loss, "get_config") and loss.get_config().get("from_logits") is False:
             raise InputError("The model gives logits, so make the loss with from_logits=True.")
         callbacks = (callbacks,) if isinstance(callbacks, Callback) else tuple(callbacks or ())
         if others := [x for x in callbacks if not isinstance(x, Callback)]:

@@ -124,15 +124,15 @@ def test_a_jpeg_may_have_a_trailer_but_not_zeros_for_its_end():
 def test_a_crop_decodes_as_it_does_within_the_whole(options):
     data = support.encode(PHOTO, **options)
     frame = jpeg.plain_frame(data)
-    whole = jpeg.decode_crop(data, frame, (0, 0, frame.height, frame.width), 999, 3)
+    whole = jpeg.decode_crop(data, frame, (0, 0, frame.height, frame.width), (999, 999, 3))
     for top, height in ((0, 1), (5, 27), (40, 33), (100, frame.height - 100)):
-        crop = jpeg.decode_crop(data, frame, (top, 7, height, 50), 999, 3)
+        crop = jpeg.decode_crop(data, frame, (top, 7, height, 50), (999, 999, 3))
         assert (crop == whole[top : top + height, 7:57]).all()
 
 
 def test_a_damaged_jpeg_gives_no_crop():
     broken = support.encode(PHOTO).replace(b"\xff\xc4\0\x1f\0\0", b"\xff\xc4\0\x1f\0\xff")
-    assert jpeg.decode_crop(broken, jpeg.plain_frame(broken), (0, 0, 50, 50), 50, 3) is None
+    assert jpeg.decode_crop(broken, jpeg.plain_frame(broken), (0, 0, 50, 50), (50, 50, 3)) is None
 
 
 def test_too_many_pixels_are_refused_from_the_header():

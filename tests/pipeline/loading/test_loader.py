@@ -63,7 +63,9 @@ def test_resized_crops_show_what_pillow_shows(photos, channels):
 @pytest.mark.parametrize("ratio", [1, 2, 4, 8])
 def test_a_large_crop_is_decoded_at_a_smaller_scale(ratio):
     data = support.examples(1)[0][2]  # 96 x 130.
-    crop = jpeg.decode_crop(data, jpeg.plain_frame(data), (24, 16, 96, 64), 64 // ratio, 1)[..., 0]
+    crop = jpeg.decode_crop(
+        data, jpeg.plain_frame(data), (24, 16, 96, 64), (64 // ratio, 64 // ratio, 1)
+    )[..., 0]
     image = Image.open(io.BytesIO(data))
     image.draft("L", (96 // ratio, 130 // ratio))
     expected = np.asarray(image, int)[24 // ratio : 120 // ratio, 16 // ratio : 80 // ratio]

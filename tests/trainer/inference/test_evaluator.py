@@ -24,4 +24,5 @@ def test_each_image_is_scored_exactly_once(batch_size, replicas):
         "top1": hits[:, 0].mean(),
         "top5": hits[:, :5].sum() / 29,
     }
-    assert run.evaluator() == pytest.approx(expected, rel=1e-5)
+    found = run.evaluator()
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)

@@ -43,7 +43,10 @@ def test_evaluate_gives_the_runs_own_result(trained_run, photos):
     )
     found, result = json.loads(done.stdout), json.loads((trained_run / "result.json").read_text())
     assert done.stderr.startswith("Data: ") and len(done.stderr.splitlines()) == 3  # The reading.
-    assert set(found) == {"examples", "loss", "top1", "top5", "skipped"}
+    assert set(found) == {
+        *("examples", "loss", "top1", "top5", "skipped"),
+        *("balanced_accuracy", "macro_f1", "worst_class", "worst_recall"),
+    }
     assert found == {key: pytest.approx(result[key], rel=1e-4) for key in found}
 
 

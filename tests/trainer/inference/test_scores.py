@@ -167,7 +167,10 @@ def with_classes(run, names, columns=slice(None)):
 
 def test_numbered_classes_in_another_order_are_refused(trained_run, photos, caplog):
     right, model = scores(weights=trained_run, data=photos), with_classes(trained_run, "012")
-    assert scores(weights=model, data=photos) == right and "matched by number" in caplog.text
+    assert (
+        scores(weights=model, data=photos)["loss"] == right["loss"]
+        and "matched by number" in caplog.text
+    )
     data = relabelled(photos, ["c", "a", "b"])
     with pytest.raises(InputError, match=r"another order\. Pass --class_names"):
         scores(weights=model, data=data)

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -99,4 +100,6 @@ def test_what_was_stored_at_format_2_opens(unbroken):
     assert support.scores(weights="two/run", data="two/prepared")["examples"] == result["examples"]
     before = json.loads(Path("two/model.keras.json").read_text())
     now = exporting.describe(opening.load("two/run", DataSettings()))
-    assert now == before | {"resize": before["resize"] | {"pixel_range": None}}
+    assert now == before | {
+        "resize": before["resize"] | {"pixel_range": None, "cover": ANY, "rule": ANY}
+    }

@@ -52,7 +52,7 @@ def test_a_run_learns_and_leaves_its_files(photos):
         "weights",
         "reference_batch",
         "base_batch_size",
-        "test_size",
+        *("test_size", "best_metric", "patience"),
     }
     again = trainer.train(trainer.load_config("run/config.yaml", model_dir="again"))
     assert again["weights_sha256"] == result["weights_sha256"]

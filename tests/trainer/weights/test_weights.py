@@ -106,7 +106,7 @@ def test_a_local_file_alone_or_with_its_config():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"layer1.0.se.fc1.weight": np.ones((2, 2))}, "unknown tensor 'layer1.0.se.fc1.weight'"),
+        ({"layer1.0.se.conv.weight": np.ones((2, 2))}, "unknown tensor 'layer1.0.se.conv.weight'"),
         ({"layer2.0.conv2.weight": np.ones((8, 2, 3, 3))}, "stage2_block1/conv2/kernel should"),
         ({"layer2.0.bn1.running_var": None}, "stage2_block1/norm1/moving_variance should"),
         ({"fc.bias": np.full(2, np.nan)}, "NaN"),
