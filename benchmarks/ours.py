@@ -92,7 +92,7 @@ def step_times(
     name: str, size: int, batch: int, classes: int, seconds: float, precision: str
 ) -> list[float]:
     settings = {"model": name, "precision": precision, "optimizer": "sgd"}
-    run, same = on_noise(classes, batch_size=batch, image_size=size, **settings)
+    run, same = on_noise(classes, ALONE, batch_size=batch, image_size=size, **settings)
     return step_seconds(lambda: (run.step(same), run.step.read_metrics()), seconds)
 
 

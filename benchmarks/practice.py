@@ -11,6 +11,7 @@ import trainer
 from benchmarks import harness
 from pipeline.sources import datasets
 from pipeline.sources.settings import DataSettings
+from trainer.callbacks.callback import Callback
 
 SEEDS = (0, 1)
 COUNTS = np.geomspace(2000, 20, 10).astype(int)  # Of the classes, in the rare case.
@@ -50,7 +51,7 @@ def further(scratch: str) -> None:
     )
     rows, scores = [], list[float]()
 
-    class Listener(trainer.Callback):  # type: ignore[name-defined]
+    class Listener(Callback):
         def on_validated(self, run: Any, reply: Any) -> None:
             scores.append(reply.scores["top1"])
 

@@ -1,4 +1,4 @@
-"""The training step beside timm and Keras `fit`, in images/s: python -m benchmarks.step timm|keras"""
+"""The step beside timm or Keras `fit`, in images/s: python -m benchmarks.step timm|keras"""
 
 import statistics
 import sys

@@ -54,7 +54,7 @@ def convnet(shape: tuple[int, int, int], classes: int) -> keras.Model:
 def step_times(
     name: str, size: int, batch: int, classes: int, seconds: float, precision: str
 ) -> list[float]:
-    """`name` is as `--model` takes it. Set TF_ENABLE_ONEDNN_OPTS=1, which is not always the default."""
+    """`name` is as `--model` takes it. The caller turns oneDNN on."""
     keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
     if name.startswith("keras:"):
         application = getattr(keras.applications, name.removeprefix("keras:"))

@@ -136,7 +136,7 @@ def resolve(
     examples = len(dataset.train)
     values = _with_weights(kept or given, start) if start else kept or given
     if isinstance(network := _network(CLASSIC | values), KerasNetwork):
-        of_task = keras_defaults.usual_recipe(of_task)
+        of_task = keras_defaults.usual_recipe(of_task, network)
     goes_on = (
         start and start.recipe and (isinstance(network, KerasNetwork) or network == start.network)
     )

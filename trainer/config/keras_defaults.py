@@ -19,8 +19,10 @@ WITHOUT_RESNET_METHODS: Values = {
 _SMALLEST_SIDES = {"Xception": 71, "InceptionV3": 75, "InceptionResNetV2": 75}  # Else 32.
 
 
-def usual_recipe(of_task: Values) -> Values:
-    """`fast` and SGD's rate count on batch norm after every layer. AdamW trains nearly anything."""
+def usual_recipe(of_task: Values, network: KerasNetwork) -> Values:
+    """The user's code may bring trained weights, which the large steps of `fast` would wipe out."""
+    if not network.is_code:
+        return of_task | {"optimizer": "adamw"}
     return of_task | {"defaults": "classic", "optimizer": "adamw", "gentle_crops": True}
 
 
