@@ -89,7 +89,7 @@ def on_noise(classes: int, cluster: Cluster = ALONE, **settings: Any) -> tuple[A
 
 
 def step_times(
-    name: str, size: int, batch: int, classes: int, seconds: float, precision: str
+    name: str, size: int, batch: int, classes: int, seconds: float, precision: str = "float32"
 ) -> list[float]:
     settings = {"model": name, "precision": precision, "optimizer": "sgd"}
     run, same = on_noise(classes, ALONE, batch_size=batch, image_size=size, **settings)

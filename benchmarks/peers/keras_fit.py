@@ -52,9 +52,9 @@ def convnet(shape: tuple[int, int, int], classes: int) -> keras.Model:
 
 
 def step_times(
-    name: str, size: int, batch: int, classes: int, seconds: float, precision: str
+    name: str, size: int, batch: int, classes: int, seconds: float, precision: str = "float32"
 ) -> list[float]:
-    """`name` is as `--model` takes it. The caller turns oneDNN on."""
+    """`name` is as `--model` takes it."""
     keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
     if name.startswith("keras:"):
         application = getattr(keras.applications, name.removeprefix("keras:"))
