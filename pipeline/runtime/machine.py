@@ -1,6 +1,7 @@
 """What this process may use of its machine, and a quiet start for TensorFlow on it."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -61,6 +62,16 @@ def import_tensorflow() -> None:
     tf.config.experimental.enable_tensor_float_32_execution(False)
     if quiet:
         tf.get_logger().setLevel("ERROR")
+
+
+def keep_freed_memory() -> None:
+    """Undoes what TensorFlow's first distributed iterator does to the C library's allocator.
+
+    It has every freed tensor given back to the system, so each step would fault its pages in anew.
+    """
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # The options of glibc's `mallopt`.
+    for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def has_gpu() -> bool:

@@ -79,6 +79,7 @@ class Step:
     def __call__(self, batches: Iterator[Tensors], shallow: bool = False, count: int = 1) -> None:
         """Takes `count` steps. `batches` is an iterator of tf.data or tf.distribute."""
         if not self._program or self._program[0] is not batches or self._program[1] != shallow:
+            machine.keep_freed_memory()
             make = self._in_a_loop if self.loops else self._one_by_one
             self._program = batches, shallow, make(batches, shallow)
         self._last = []  # Their memory is needed.
