@@ -47,6 +47,7 @@ def test_evaluate_gives_the_runs_own_result(trained_run, photos):
         *("examples", "loss", "top1", "top5", "skipped"),
         *("balanced_accuracy", "macro_f1", "worst_class", "worst_recall"),
     }
+    assert found.pop("worst_class") == result["worst_class"]
     assert found == {key: pytest.approx(result[key], rel=1e-4) for key in found}
 
 

@@ -181,5 +181,6 @@ def test_the_advice_on_a_longer_run_works(photos):
     with pytest.raises(InputError, match=r"epochs was 10\.0, and is now 14\.0") as caught:
         follow(*flags, "--epochs=14")
     further = follow(*shlex.split(str(caught.value).partition("python -m trainer.main ")[2]))
-    assert further["step"] == 30 and further["top1"] >= first["top1"] > 0.7
+    assert further["step"] == 30 and first["top1"] > 0.7
+    assert further["top1"] > first["top1"] - 1.5 / first["examples"]  # One image may tip over.
     assert follow(*flags, "--epochs=14", "--model_dir=longer")["step"] == 105
