@@ -1,39 +1,53 @@
-"""The training step beside Keras `fit` and timm, in images/s: python -m benchmarks.step"""
+"""The training step beside timm and Keras `fit`, in images/s: python -m benchmarks.step timm|keras"""
 
 import statistics
+import sys
 
 from benchmarks import harness
 
-ROUNDS, SECONDS = 2, 5.0
-# Model, image size, batch and classes.
-CASES = [
-    ("resnet34", 224, 16, 1000),
-    ("resnet34", 96, 64, 10),
-    ("resnet34", 64, 64, 10),
-    ("resnet34", 28, 128, 10),
-    ("resnet20", 32, 128, 10),
-]
-CONTENDERS = {
-    "Ours": (None, "benchmarks.ours:step_times"),
-    "Keras fit": (None, "benchmarks.peers.keras_fit:step_times"),
+ROUNDS, SECONDS = 2, 3.0
+OURS = None, "benchmarks.ours:step_times"
+PEERS = {
     "timm": ("torch", "benchmarks.peers.timm_step:step_times"),
+    "keras": (None, "benchmarks.peers.keras_fit:step_times"),
+}
+# Model, image size, batch and classes.
+CASES = {
+    "timm": [
+        (f"resnet{depth}", *rest)
+        for depth in (18, 34, 50)
+        for rest in ((64, 64, 10), (96, 64, 10), (224, 16, 1000))
+    ],
+    "keras": [
+        ("keras:EfficientNetV2B0", 96, 32, 10),
+        ("keras:ResNet50", 96, 32, 10),
+        ("benchmarks.peers.keras_fit:convnet", 28, 128, 10),
+        ("resnet20", 32, 128, 10),
+    ],
 }
 
 
-def measure(case: tuple[str, int, int, int]) -> list[object]:
-    """The contenders take turns, so that a slow spell of the machine falls on all of them."""
-    model, size, batch, _ = case
-    times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-    if model == "resnet20":
-        del times["timm"]  # timm has no CIFAR ResNets.
+def measure(peer: str, case: tuple[str, int, int, int], precision: str) -> list[str]:
+    """The contenders take turns, so that a slow spell of the machine falls on both."""
+    times: list[list[float]] = [[], []]
     for _ in range(ROUNDS):
-        for name, found in times.items():
-            found += harness.call(*CONTENDERS[name], *case, SECONDS)
-    rates = {name: batch / statistics.median(found) for name, found in times.items()}
-    ours = rates.pop("Ours")
-    peers = [f"{rate:.1f} ({ours / rate:.2f}x)" for rate in rates.values()]
-    return [model, size, batch, f"{ours:.1f}", *peers]
+        for found, contender in zip(times, (OURS, PEERS[peer]), strict=True):
+            found += harness.call(*contender, *case, SECONDS, precision, TF_ENABLE_ONEDNN_OPTS="1")
+    ours, theirs = (case[2] / statistics.median(found) for found in times)
+    print(*case, precision, ours, theirs, file=sys.stderr, flush=True)
+    return [f"{ours:,.1f}", f"{theirs:,.1f} ({ours / theirs:.2f}x)"]
+
+
+def main(peer: str) -> None:
+    precisions = "float32", "bfloat16"
+    rows = (
+        [*x[:3], *(cell for p in precisions for cell in measure(peer, x, p))] for x in CASES[peer]
+    )
+    harness.print_table(
+        ["Model", "px", "Batch", *(f"{who}, {p}" for p in precisions for who in ("Ours", peer))],
+        rows,
+    )
 
 
 if __name__ == "__main__":
-    harness.print_table(["Model", "px", "Batch", *CONTENDERS], map(measure, CASES))
+    main(sys.argv[1])

@@ -8,21 +8,28 @@ from benchmarks.timing import step_seconds
 
 
 def _step(
-    model: torch.nn.Module, optimizer: torch.optim.SGD, x: torch.Tensor, y: torch.Tensor
+    model: torch.nn.Module,
+    optimizer: torch.optim.SGD,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    precision: str = "float32",
 ) -> float:
     optimizer.zero_grad()
-    loss = torch.nn.functional.cross_entropy(model(x), y)
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+        loss = torch.nn.functional.cross_entropy(model(x), y)
     loss.backward()
     optimizer.step()
     return loss.item()
 
 
-def step_times(name: str, size: int, batch: int, classes: int, seconds: float) -> list[float]:
+def step_times(
+    name: str, size: int, batch: int, classes: int, seconds: float, precision: str
+) -> list[float]:
     """Channels last and the fused optimizer, which are PyTorch's quickest on a CPU."""
     model = timm.create_model(name, num_classes=classes).to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
     x, y = torch.randn(batch, size, size, 3).permute(0, 3, 1, 2), torch.arange(batch) % classes
-    return step_seconds(lambda: _step(model, optimizer, x, y), seconds)
+    return step_seconds(lambda: _step(model, optimizer, x, y, precision), seconds)
 
 
 def names(name: str) -> list[str]:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from pipeline.errors import InputError
 from pipeline.images.settings import Preprocessing
 from trainer.config.networks import KerasNetwork
-from trainer.models import making
+from trainer.models import making, stock_layers
 from trainer.models.blocks import Chain, Model, RunRow, Tensor
 from trainer.models.layers import MOMENTUM
 
@@ -89,7 +89,7 @@ def build(
 ) -> Foreign:
     """Maps normalised images to float32 [batch, outputs]. Call it in the strategy's scope.
 
-    `steps` is the length of the run that it is for.
+    `steps` is the length of the run that it is for, if it is to train.
     """
     inner, pair = (
         making.make(network, given, own, outputs, seed),
@@ -122,6 +122,8 @@ def build(
     for layer in inner._flatten_layers():
         if precision != "float32" and not (layer is head or isinstance(layer, _IN_FLOAT32)):
             layer.dtype_policy = f"mixed_{precision}"
+        if steps:
+            stock_layers.use_our_kernels(layer)
         if steps and isinstance(layer, keras.layers.BatchNormalization):
             # At Keras's 0.99 or 0.999, a short run would be scored with the initial statistics.
             layer.momentum = min(layer.momentum, max(MOMENTUM, 1 - 50 / steps))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.images.settings import Preprocessing
-from trainer.models import winograd
+from trainer.models import patches, winograd
 
 MOMENTUM = 0.9
 EPSILON = 1e-5
@@ -52,12 +52,15 @@ class Conv(keras.layers.Layer):
             self.bias = self.add_weight((self.width,), "zeros", name="bias")
 
     def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
-        kernel = tf.convert_to_tensor(self.kernel)
-        if winograd.pays(x, kernel.shape, self.stride, self.padding, training):
-            y = winograd.trainable(x, kernel)
-        else:
-            y = convolve(x, kernel, self.stride, self.padding)
+        y = quickest(x, tf.convert_to_tensor(self.kernel), self.stride, self.padding, training)
         return tf.nn.bias_add(y, self.bias) if self.use_bias else y
+
+
+def quickest(x: tf.Tensor, kernel: tf.Tensor, stride: int, pad: int, training: bool) -> tf.Tensor:
+    """`convolve`, or Winograd's algorithm where that pays."""
+    if winograd.pays(x, kernel.shape, stride, pad, training):
+        return winograd.trainable(x, kernel)
+    return convolve(x, kernel, stride, pad)
 
 
 def convolve(x: tf.Tensor, kernel: tf.Tensor, stride: int, pad: int) -> tf.Tensor:
@@ -72,6 +75,8 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, stride: int, pad: int) -> tf.Tenso
         # With one output, the taps that do not meet padding are a fully connected layer.
         taps = tf.reshape(kernel[pad : size - pad, pad : size - pad], [-1, width])
         return tf.reshape(tf.reshape(x, [-1, taps.shape[0]]) @ taps, [-1, 1, 1, width])
+    if patches.pays(x, kernel.shape):
+        return patches.convolve(x, kernel, stride, pad)
     if stride == 1 and size == 2 * pad + 1 and min(sides) >= size:
         return tf.nn.conv2d(x, kernel, 1, "SAME")
     # SAME is lopsided at stride 2, and on a map smaller than the kernel oneDNN takes up to 70

@@ -9,7 +9,7 @@ import tensorflow as tf
 from benchmarks.peers import keras_fit
 from tests import support
 from trainer.config.networks import NETWORKS, Network, Stage, Stem
-from trainer.models import layers, winograd
+from trainer.models import layers, patches, winograd
 from trainer.models.blocks import ResidualBlock, by_name
 from trainer.models.builder import build_model
 from trainer.models.layers import Conv
@@ -130,6 +130,15 @@ def test_convolutions_and_their_gradients_match_float64_on_any_shape():
         )
         shapes = (batch, side, side, channels), (size, size, channels, width)
         ours = functools.partial(layers.convolve, stride=stride, pad=size // 2)
+        assert_matches_float64(ours, shapes, stride)
+
+
+def test_convolutions_by_patches_match_float64_on_any_small_map():
+    random = np.random.default_rng(0)
+    for size, stride, height, width in itertools.product((3, 7), (1, 2), (1, 2, 5), (2, 7)):
+        batch, channels, outputs = random.integers(2, 40, 3).tolist()
+        shapes = (batch, height, width, channels), (size, size, channels, outputs)
+        ours = functools.partial(patches.convolve, stride=stride, pad=size // 2)
         assert_matches_float64(ours, shapes, stride)
 
 
