@@ -17,7 +17,7 @@ def main(data: str) -> None:
     with tempfile.NamedTemporaryFile(suffix=".npz") as start:
         for replicas in (1, 2, 4):
             layout = {"cpu_replicas": replicas, "sync_bn": True, "zero_init_residual": True}
-            settings = SETTINGS | layout | {"data": data}
+            settings = SETTINGS | layout | {"data": data, "precision": "float32"}
             rows[f"Replicas: {replicas}"] = harness.call(
                 None, "benchmarks.ours:losses", settings, RATES, start.name
             )

@@ -32,6 +32,13 @@ ENVIRONMENTS = {
     "jax": ["jax"],
     "garden": ["tf-models-official"],
 }
+# What we set for ourselves: oneDNN, and an allocator that keeps freed memory for the next step.
+AT_THEIR_BEST: dict[str, Any] = {
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TOP_PAD_": str(2**26),
+}
 
 
 def python(environment: str | None) -> str:

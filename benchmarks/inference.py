@@ -48,9 +48,11 @@ def agreement(scratch: Path) -> None:
     harness.print_table(["Largest difference from timm's logits", "As trained", "Folded"], rows)
 
 
-def timm(path: Path) -> tuple[float, Any]:
+def timm(path: Path, precision: str) -> tuple[float, Any]:
     began = time.perf_counter()
-    answer = harness.call("torch", f"{PEER}:right", MODELS[0], str(path))
+    answer = harness.call(
+        "torch", f"{PEER}:right", MODELS[0], str(path), precision, **harness.AT_THEIR_BEST
+    )
     return time.perf_counter() - began, answer
 
 
@@ -64,13 +66,19 @@ def speed(photos: Path, scratch: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, copy)
     rows = []
-    for folder, count in (one, 1), (many, len(copies)):
-        evaluating, printed = harness.timed("trainer.evaluate", model, f"--data={folder}", "--json")
-        peer, right = timm(folder)
-        predicting, lines = harness.timed("trainer.predict", model, "--json", folder)
+    for folder, count, precision in (
+        (one, 1, "float32"),
+        (many, len(copies), "float32"),
+        (many, len(copies), "bfloat16"),
+    ):
+        flags = model, "--json", f"--precision={precision}"
+        evaluating, printed = harness.timed("trainer.evaluate", *flags, f"--data={folder}")
+        peer, right = timm(folder, precision)
+        predicting, lines = harness.timed("trainer.predict", *flags, folder)
         assert len(lines.splitlines()) == count
         ours = round(json.loads(printed)["top1"] * count)
-        rows.append([count, *(f"{s:.1f}" for s in (evaluating, predicting, peer)), ours, right])
+        seconds = (f"{s:.1f}" for s in (evaluating, predicting, peer))
+        rows.append([f"{count}, {precision}", *seconds, ours, right])
     harness.print_table(["Photos", "evaluate, s", "predict, s", "timm, s", "Right", "timm's"], rows)
 
 

@@ -1,98 +1,187 @@
-"""Time to accuracy beside timm and Keras, by the wall time of the whole process.
+"""Time to accuracy beside timm or Keras, by the wall time of the whole process.
 
-python -m benchmarks.race IMAGENETTE MNIST FASHION_MNIST OUTPUT
+python -m benchmarks.race imagenette|fashion DATA OUTPUT
 
-Each finished run is kept in OUTPUT, so the command can be stopped and started again.
+All compute in the best precision of the processor. With ONEDNN_MAX_CPU_ISA=AVX2 and
+ATEN_CPU_CAPABILITY=avx2, any processor races as one without bfloat16. Each finished run is kept in
+OUTPUT, so the command can be stopped and started again.
 """
 
+import hashlib
+import statistics
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from matplotlib.axes import Axes
+import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import harness
+from pipeline.runtime import machine
 
 SEEDS = (0, 1)
-PEER_RATES = (0.03, 0.1, 0.3)
-TITLES = {
-    "imagenette": "ResNet-34, Imagenette",
-    "mnist": "resnet_mnist, MNIST",
-    "fashion": "ResNet-20, Fashion-MNIST",
+PRECISION = "bfloat16" if machine.has_bfloat16() else "float32"
+TRIAL_SECONDS = 50 if machine.has_bfloat16() else 120
+Options = dict[str, Any]
+Point = tuple[float, float]  # Seconds, and top-1.
+
+
+@dataclass(frozen=True)
+class Race:
+    """The peer begins with the first of each of its `choices`, and tries the others in turn."""
+
+    title: str
+    peer: str
+    environment: str | None
+    choices: dict[str, tuple]
+    their_epochs: tuple[float, ...]
+    our_flags: str
+    our_epochs: tuple[float, ...]
+
+
+RACES = {
+    "imagenette": Race(
+        "ResNet-34, Imagenette",
+        "timm",
+        "torch",
+        {
+            "ns_steps": (5, 3),
+            "workers": (1, 0),
+            "size": (96, 80, 64),
+            "rate": (0.008, 0.004, 0.016),
+            "zero_init": (True, False),
+            "crop_area": (0.35, 0.65),
+            "batch": (128, 64),
+            "momentum": (0.9, 0.8),
+        },
+        (1, 2, 3),
+        "--config=imagenette_fast",
+        (1.25, 2.5, 5),
+    ),
+    "fashion": Race(
+        "ResNet-20, Fashion-MNIST",
+        "Keras",
+        None,
+        {
+            "optimizer": (("sgd", 0.1), ("sgd", 0.3), ("muon", 0.003), ("muon", 0.01)),
+            "batch": (128, 64),
+        },
+        (1, 2, 3),
+        "--config=fast --model=resnet20",
+        (0.75, 1.5, 3),
+    ),
 }
-FASHION = "--config=fast --model=resnet20"
-# Each of our entries: its task and its flags.
-OURS = {
-    "imagenette": ("imagenette", "--config=imagenette_fast"),
-    "mnist": ("mnist", "--config=mnist_fast"),
-    "fashion": ("fashion", f"{FASHION} --epochs=8"),
-    "fashion-short": ("fashion", f"{FASHION} --epochs=6.5 --shallow_until=0.85"),
-}
 
 
-def peer(environment: str | None, function: str, *arguments: Any) -> dict[str, Any]:
-    began = time.time()
-    result = harness.call(environment, f"benchmarks.peers.{function}", *arguments)
-    curve = [(clock - began, accuracy) for clock, accuracy in result["curve"]]
-    return {"seconds": time.time() - began - result["excused"], "curve": curve}
+class Sitting:
+    def __init__(self, race: Race, data: Path, output: Path) -> None:
+        self.race, self.data, self.output = race, data, output
+
+    def tuned(self) -> Options:
+        """Trials train for the same time, so a quicker setting gets more steps."""
+        best = {name: values[0] for name, values in self.race.choices.items()}
+        for name, values in self.race.choices.items():
+            trials = [best | {name: value, "seconds": TRIAL_SECONDS} for value in values]
+            best[name] = max(trials, key=lambda trial: self.peer(trial, 0)[1])[name]
+        return best
+
+    def compiling_pays(self, options: Options, epochs: float) -> bool:
+        """Of `torch.compile`, whose cache an earlier run has filled."""
+        if self.race.peer != "timm":
+            return False
+        _, (wait, quick), (start, usual) = (
+            self._kept(
+                ("costs", options, turn), self._call, "step_costs", options | {"compile": on}
+            )
+            for turn, on in enumerate((True, True, False))
+        )
+        steps = epochs * len(list(self.data.glob("train/*/*"))) / options["batch"]
+        return bool(wait + steps * quick < start + steps * usual)
+
+    def peer(self, options: Options, seed: int) -> Point:
+        def run() -> Point:
+            began = time.perf_counter()
+            top1 = self._call("train", str(self.data), options | {"seed": seed})
+            return time.perf_counter() - began, top1
+
+        return self._kept((options, seed), run)
+
+    def ours(self, epochs: float, seed: int) -> Point:
+        flags = [*self.race.our_flags.split(), f"--epochs={epochs}", f"--seed={seed}"]
+
+        def run() -> Point:
+            result = harness.train(*flags, f"--data={self.data}", "--eval_freq=0")
+            return result["seconds"], result["top1"]
+
+        return self._kept(flags, run)
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        *first, options = arguments
+        name = f"benchmarks.peers.{self.race.peer.lower()}_race:{function}"
+        options = options | {"precision": PRECISION}
+        return harness.call(self.race.environment, name, *first, options, **harness.AT_THEIR_BEST)
+
+    def _kept(self, key: object, *measure: Any) -> Any:
+        name = hashlib.sha256(repr((self.race.title, PRECISION, key)).encode()).hexdigest()[:16]
+        is_new = not (path := self.output / f"{name}.json").exists()
+        found = harness.kept(path, *measure)
+        if is_new:
+            print(key, found, file=sys.stderr, flush=True)
+        return found
 
 
-def peer_of(task: str, data: str, output: Path) -> dict[str, Any]:
-    if task != "imagenette":
-        return peer(None, f"keras_race:{task}", data, 10 if task == "mnist" else 6)
-
-    def held_out_accuracy(rate: float) -> float:
-        """After a short trial: two epochs at 32 px."""
-        trial = "torch", "timm_race:train", data, 32, 2, rate, True
-        return harness.kept(output / f"{task}-rate-{rate}.json", peer, *trial)["curve"][-1][1]
-
-    return peer(
-        "torch", "timm_race:train", data, 96, 5, max(PEER_RATES, key=held_out_accuracy), False
-    )
+def time_to(top1: float, curve: list[Point]) -> float | None:
+    """By interpolation. Below the curve it is the first point's time, and above it unknown."""
+    seconds, scores = zip(*curve, strict=True)
+    reached = np.maximum.accumulate(scores)
+    return float(np.exp(np.interp(top1, reached, np.log(seconds)))) if top1 <= max(scores) else None
 
 
-def ours(entry: str, data: str, seed: int, output: Path) -> dict[str, Any]:
-    flags = [*OURS[entry][1].split(), f"--data={data}", f"--seed={seed}", "--eval_freq=0"]
-    return harness.kept(output / f"{entry}-ours-{seed}.json", harness.train, *flags)
+def mean(runs: list[Point]) -> Point:
+    seconds, top1 = map(statistics.mean, zip(*runs, strict=True))
+    return seconds, top1
 
 
-def draw(axes: Axes, task: str, theirs: dict[str, Any], runs: list[dict[str, Any]]) -> None:
-    minutes, percent = zip(*((s / 60, 100 * a) for s, a in theirs["curve"]), strict=True)
-    name = "timm" if task == "imagenette" else "Keras"
-    axes.plot(minutes, percent, ".-", color="grey", label=name)
-    ends = [run["seconds"] / 60 for run in runs], [100 * run["top1"] for run in runs]
-    axes.plot(*ends, "o", color="#0072b2", label="ours")
-    axes.set(title=TITLES[task], xlabel="minutes", xlim=0)
+def draw(race: Race, runs: dict[str, list[list[Point]]], path: Path) -> None:
+    figure = Figure((5.5, 3.2), dpi=90, layout="constrained")
+    axes = figure.subplots()
+    for (name, lengths), color in zip(runs.items(), ("grey", "tab:blue"), strict=True):
+        axes.plot(*(np.array(list(map(mean, lengths))) * (1, 100)).T, color=color, label=name)
+        axes.plot(*(np.concatenate(lengths) * (1, 100)).T, ".", color=color)
+    axes.set(title=f"{race.title}, {PRECISION}", xlabel="seconds", ylabel="top-1, %", xlim=0)
     axes.legend(frameon=False, loc="lower right")
     axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)
 
 
-def main(imagenette: str, mnist: str, fashion: str, output: Path) -> None:
-    figure, rows = Figure((9, 3), dpi=90, layout="constrained"), []
-    tasks = zip(TITLES, (imagenette, mnist, fashion), figure.subplots(1, 3), strict=True)
-    for task, data, axes in tasks:
-        theirs = harness.kept(output / f"{task}-peer.json", peer_of, task, data, output)
-        seconds, accuracies = theirs["seconds"], [accuracy for _, accuracy in theirs["curve"]]
-        reached = f"{accuracies[-1]:.2%} (best {max(accuracies):.2%}) in {seconds:,.0f} s"
-        entries = {
-            flags: [ours(entry, data, seed, output) for seed in SEEDS]
-            for entry, (own, flags) in OURS.items()
-            if own == task
-        }
-        for flags, runs in entries.items():
-            cells = (
-                f"{r['top1']:.2%} in {r['seconds']:.0f} s (1/{seconds / r['seconds']:.1f})"
-                for r in runs
+def main(name: str, data: Path, output: Path) -> None:
+    sitting = Sitting(race := RACES[name], data, output)
+    options = sitting.tuned()
+    theirs: list[list[Point]] = [[] for _ in race.their_epochs]
+    ours: list[list[Point]] = [[] for _ in race.our_epochs]
+    for seed in SEEDS:
+        for n, epochs in enumerate(race.their_epochs):
+            length = {"epochs": epochs, "compile": sitting.compiling_pays(options, epochs)}
+            theirs[n].append(sitting.peer(options | length, seed))
+            ours[n].append(sitting.ours(race.our_epochs[n], seed))
+    draw(race, {race.peer: theirs, "ours": ours}, output / f"race-{name}.png")
+    rows = []
+    for who, lengths, runs in (
+        (race.peer, race.their_epochs, theirs),
+        ("Ours", race.our_epochs, ours),
+    ):
+        for epochs, own in zip(lengths, runs, strict=True):
+            seconds, top1 = mean(own)
+            need = time_to(top1, list(map(mean, ours))) if runs is theirs else None
+            cells = (f"{100 * score:.1f} % in {took:.0f} s" for took, score in own)
+            rows.append(
+                [who, epochs, *cells, f"{need:.0f} s (1/{seconds / need:.1f})" if need else ""]
             )
-            rows.append([flags, reached, *cells])
-        draw(axes, task, theirs, [run for runs in entries.values() for run in runs])
-    figure.axes[0].set_ylabel("top-1, %")
-    figure.savefig(output / "race.png")
-    harness.print_table(["Ours", "Peer", *(f"Seed {seed}" for seed in SEEDS)], rows)
+    print(f"{race.peer} chose {options}.")
+    harness.print_table(["", "Epochs", *(f"Seed {n}" for n in SEEDS), "Ours needs"], rows)
 
 
 if __name__ == "__main__":
-    imagenette, mnist, fashion, output = (Path(path).absolute() for path in sys.argv[1:])
-    main(str(imagenette), str(mnist), str(fashion), output)
+    main(sys.argv[1], *(Path(path).absolute() for path in sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""The training step beside timm and Keras `fit`, in images/s: python -m benchmarks.step timm|keras"""
+"""The training step beside a peer's, in images/s: python -m benchmarks.step timm|keras"""
 
 import statistics
 import sys
@@ -32,7 +32,7 @@ def measure(peer: str, case: tuple[str, int, int, int], precision: str) -> list[
     times: list[list[float]] = [[], []]
     for _ in range(ROUNDS):
         for found, contender in zip(times, (OURS, PEERS[peer]), strict=True):
-            found += harness.call(*contender, *case, SECONDS, precision, TF_ENABLE_ONEDNN_OPTS="1")
+            found += harness.call(*contender, *case, SECONDS, precision, **harness.AT_THEIR_BEST)
     ours, theirs = (case[2] / statistics.median(found) for found in times)
     print(*case, precision, ours, theirs, file=sys.stderr, flush=True)
     return [f"{ours:,.1f}", f"{theirs:,.1f} ({ours / theirs:.2f}x)"]

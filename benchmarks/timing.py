@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
+WARMUP = 0.1
 STEPS_A_WAIT = 5  # On a GPU, this many steps are queued before the host waits for them.
 
 
@@ -26,20 +28,24 @@ def step_seconds(step: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-class Curve:
-    """A peer's accuracy against the clock. Only its last scoring counts towards its time."""
+class Length:
+    """Of a peer's run: the `epochs` of its options, or in a trial their `seconds`."""
 
-    def __init__(self) -> None:
-        self.points: list[tuple[float, float]] = []
-        self.excused = self.last_scoring = 0.0
+    def __init__(self, options: dict[str, Any], steps_an_epoch: int) -> None:
+        self.seconds, self.steps = options.get("seconds"), options.get("epochs", 0) * steps_an_epoch
 
-    def add(self, scoring_began: float, accuracy: float) -> None:
-        self.excused += self.last_scoring
-        self.last_scoring = time.time() - scoring_began
-        self.points.append((time.time() - self.excused, accuracy))
-
-    def result(self) -> dict[str, Any]:
-        return {"curve": self.points, "excused": self.excused}
+    def rates(self) -> Iterator[float]:
+        """Each step's share of the peak rate: a warm-up, and then a cosine."""
+        yield 0.01  # A trial's clock starts after the first step.
+        began = time.perf_counter()
+        for step in itertools.count(1):
+            done = (
+                (time.perf_counter() - began) / self.seconds if self.seconds else step / self.steps
+            )
+            if done >= 1:
+                return
+            cosine = (1 + math.cos(math.pi * (done - WARMUP) / (1 - WARMUP))) / 2
+            yield max(done / WARMUP, 0.01) if done < WARMUP else cosine
 
 
 def on_slow_links(

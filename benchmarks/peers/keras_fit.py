@@ -51,11 +51,15 @@ def convnet(shape: tuple[int, int, int], classes: int) -> keras.Model:
     return keras.Sequential([keras.Input(shape), *body, *head])
 
 
+def set_precision(precision: str) -> None:
+    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
+
+
 def step_times(
     name: str, size: int, batch: int, classes: int, seconds: float, precision: str = "float32"
 ) -> list[float]:
     """`name` is as `--model` takes it."""
-    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
+    set_precision(precision)
     if name.startswith("keras:"):
         application = getattr(keras.applications, name.removeprefix("keras:"))
         model = application(

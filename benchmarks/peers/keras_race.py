@@ -1,64 +1,47 @@
-"""The Keras side of the race: stock layers and `fit`, on a data set in MNIST's four IDX files."""
+"""The Keras side of the race: a stock ResNet-20 under `fit`, from MNIST's four IDX files."""
 
 import gzip
-import time
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-from keras import layers
 
-from benchmarks.peers.keras_fit import resnet
-from benchmarks.timing import Curve
-
-BATCH = 128
+from benchmarks.peers.keras_fit import resnet, set_precision
+from benchmarks.timing import Length
 
 
-def mnist(folder: str, epochs: int) -> dict[str, Any]:
-    """`resnet_mnist` under Adam at its defaults."""
-    keras.utils.set_random_seed(0)
-    images = keras.Input((28, 28, 1))
-    x = layers.Conv2D(16, 3, activation="relu")(images)
-    for width, stride in (16, 1), (16, 1), (32, 2), (32, 1), (64, 2), (64, 1):
-        y = layers.Conv2D(width, 3, stride, "same", use_bias=False)(x)
-        y = layers.ReLU()(layers.BatchNormalization()(y))
-        y = layers.BatchNormalization()(layers.Conv2D(width, 3, 1, "same", use_bias=False)(y))
-        if stride > 1:
-            x = layers.BatchNormalization()(layers.Conv2D(width, 1, stride, use_bias=False)(x))
-        x = layers.ReLU()(x + y)
-    model = keras.Model(images, layers.Dense(10)(layers.Flatten()(x)))
-    return _fit(model, keras.optimizers.Adam(), folder, epochs)
+def train(folder: str, options: dict[str, Any]) -> float:
+    """The top-1 on the test images, or in a trial on a sixth of the others that it leaves out."""
+    keras.utils.set_random_seed(options["seed"])
+    set_precision(options["precision"])
+    (x, y), (x_test, y_test) = _read(folder, "train"), _read(folder, "t10k")
+    if "seconds" in options:
+        (x, x_test), (y, y_test) = (np.split(a, [len(x) * 5 // 6]) for a in (x, y))
+    mean, std, batch = x.mean(), x.std(), options["batch"]
+    x, x_test = (x - mean) / std, (x_test - mean) / std
+    model, (optimizer, peak) = resnet([3, 3, 3], 28, 10, True, 1), _optimizer(options)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    rates = Length(options, -(-len(x) // batch)).rates()
+
+    def set_rate(*_: object) -> None:
+        share = next(rates, 0.0)
+        optimizer.learning_rate, model.stop_training = share * peak, not share
+
+    schedule = keras.callbacks.LambdaCallback(on_train_batch_begin=set_rate)
+    model.fit(x, y, batch, 10**6, verbose=0, callbacks=[schedule])
+    return float(np.mean(model.predict(x_test, 250, verbose=0).argmax(1) == y_test))
 
 
-def fashion(folder: str, epochs: int) -> dict[str, Any]:
-    """ResNet-20 under Nesterov SGD, with a warm-up and a cosine."""
-    keras.utils.set_random_seed(0)
-    steps = epochs * -(-60_000 // BATCH)
-    rate = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - steps // 20, warmup_target=0.1, warmup_steps=steps // 20
-    )
+def _optimizer(options: dict[str, Any]) -> tuple[keras.Optimizer, float]:
+    """With its peak rate. Keras's Muon takes only matrices, and gives convolutions to AdamW."""
+    name, rate = options["optimizer"]
+    if name == "muon":
+        return keras.optimizers.Muon(rate), rate
     # Keras's decay bypasses the momentum, so this is the customary 0.0005.
     optimizer = keras.optimizers.SGD(rate, 0.9, nesterov=True, weight_decay=0.005)
     optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    return _fit(resnet([3, 3, 3], 28, 10, small=True, channels=1), optimizer, folder, epochs)
-
-
-def _fit(model: keras.Model, optimizer: Any, folder: str, epochs: int) -> dict[str, Any]:
-    (x, y), (x_test, y_test) = _read(folder, "train"), _read(folder, "t10k")
-    mean, std = x.mean(), x.std()
-    x, x_test = (x - mean) / std, (x_test - mean) / std
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(optimizer, loss, metrics=["accuracy"])
-    curve = Curve()
-
-    def score(epoch: int, logs: object) -> None:
-        began = time.time()
-        curve.add(began, model.evaluate(x_test, y_test, 256, verbose=0)[1])
-
-    scorer = keras.callbacks.LambdaCallback(on_epoch_end=score)
-    model.fit(x, y, BATCH, epochs, verbose=0, callbacks=[scorer])
-    return curve.result()
+    return optimizer, rate
 
 
 def _read(folder: str, split: str) -> tuple[np.ndarray, np.ndarray]:

@@ -13,15 +13,16 @@ def _model(name: str) -> tuple[torch.nn.Module, object]:
 
 
 @torch.inference_mode()
-def right(name: str, folder: str) -> int:
+def right(name: str, folder: str, precision: str) -> int:
     """How many of the images in folders named by synset it gets right."""
     model, transform = _model(name)
     indices = {synset: n for n, synset in enumerate(timm.data.ImageNetInfo().label_names())}
     images = timm.data.ImageDataset(folder, class_map=indices, transform=transform)
-    return sum(
-        (model(x.contiguous(memory_format=torch.channels_last)).argmax(1) == y).sum().item()
-        for x, y in DataLoader(images, 8, num_workers=1)
-    )
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+        return sum(
+            (model(x.contiguous(memory_format=torch.channels_last)).argmax(1) == y).sum().item()
+            for x, y in DataLoader(images, 8, num_workers=1)
+        )
 
 
 @torch.inference_mode()
