@@ -12,6 +12,7 @@ FLAGS = [
     "--cpu_replicas=2",
 ]
 FLAGS += ["--defaults=fast", "--shallow_until=0", "--start_size=1", "--histogram_freq=0"]
+FLAGS += ["--precision=float32"]
 SEEDS = range(3)
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import math
 import os
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.runtime import streams
+from pipeline.runtime import command, streams
 
 CGROUP = Path("/sys/fs/cgroup")
+CPUINFO = Path("/proc/cpuinfo")
 NCCL = {
     "NCCL_DEBUG": "WARN",  # Or NCCL says nothing of its errors.
     "NCCL_SOCKET_NTHREADS": "4",  # Over plain TCP, one socket does not fill a fast link.
@@ -21,6 +23,11 @@ NCCL = {
 }
 # Without growth, TensorFlow takes all memory, and leaves NCCL none.
 _FOR_GPUS = NCCL | {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+_OPTIONAL = ("jax", "matplotlib", "pandas", "scipy", "sklearn")
+# The values of oneDNN's limit on instruction sets that rule out those for bfloat16.
+_BEFORE_BFLOAT16 = (
+    *("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI"),
+)
 
 
 def cores() -> int:
@@ -34,6 +41,14 @@ def memory() -> int:
     """The bytes of memory that both the machine and a container's limit allow."""
     limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limit])
+
+
+def has_bfloat16() -> bool:
+    """Whether the processor has instructions for it, and oneDNN may use them."""
+    flags = CPUINFO.read_text().split() if sys.platform == "linux" else []
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()
+    is_allowed = limit not in _BEFORE_BFLOAT16 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
+    return is_allowed and "avx512_bf16" in flags
 
 
 def _numbers(*names: str) -> list[int]:
@@ -54,7 +69,10 @@ def import_tensorflow() -> None:
         os.environ.setdefault(name, value)
     os.environ["KERAS_BACKEND"] = "tensorflow"
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
-    with muted_stderr() if quiet else contextlib.nullcontext():
+    with (
+        muted_stderr() if quiet else contextlib.nullcontext(),
+        _lean_imports() if command.is_running() else contextlib.nullcontext(),
+    ):
         import tensorflow as tf
 
         tf.config.list_physical_devices()
@@ -62,6 +80,24 @@ def import_tensorflow() -> None:
     tf.config.experimental.enable_tensor_float_32_execution(False)
     if quiet:
         tf.get_logger().setLevel("ERROR")
+
+
+@contextlib.contextmanager
+def _lean_imports() -> Iterator[None]:
+    """Hides packages that TensorFlow and Keras only look for. They can be imported afterwards.
+
+    What is imported lives to the end, so the garbage collector need never search it.
+    """
+    hidden = [name for name in _OPTIONAL if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]
 
 
 def keep_freed_memory() -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import trainer
+from pipeline.runtime import machine
 from tests import support
 
 
@@ -127,6 +128,8 @@ def test_a_wheel_from_a_git_url_runs_the_main_job_quietly_from_any_folder(tmp_pa
     sample, _, classes, _, headline, *steps, last = done.stderr.splitlines()
     assert "10 classes: Ankle boot (500)" in classes
     assert "built-in sample" in sample and "--data=" in sample
-    assert "resnet34 on 2 x CPU (mirrored), float32, XLA off" in headline and "batch 32" in headline
+    precision = "bfloat16" if machine.has_bfloat16() else "float32"
+    assert f"resnet34 on 2 x CPU (mirrored), {precision}, XLA off" in headline
+    assert "batch 32" in headline
     assert all(line.startswith("step ") for line in steps) and last.startswith("Finished")
     assert json.loads(Path("runs/sample/result.json").read_text())["examples"] == 1000

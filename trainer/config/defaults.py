@@ -15,7 +15,7 @@ from pipeline.runtime import schema
 from pipeline.runtime.schema import Values
 from pipeline.sources import datasets
 from pipeline.storage import store
-from trainer.config import batch_size, keras_defaults, networks, recipes
+from trainer.config import batch_size, keras_defaults, networks, precision, recipes
 from trainer.config.hardware import Hardware
 from trainer.config.networks import KerasNetwork, Network
 from trainer.config.plan import Plan
@@ -105,7 +105,7 @@ def stored(settings: Values) -> Settings:
     return Settings.of(CLASSIC | _BEFORE_THEY_EXISTED | schema.check(GROUPS, settings))
 
 
-def inherited(given: Values, earlier: Settings, everything: bool, replicas: int) -> Values:
+def inherited(given: Values, earlier: Settings, everything: bool, hardware: Hardware) -> Values:
     """`given`, and what a resume keeps: `everything` where the run began under other defaults."""
     values = schema.check(GROUPS, earlier.plain())
     names = {*_INHERITED, *(_OF_THE_WEIGHTS if "weights" in given else ())}
@@ -115,11 +115,12 @@ def inherited(given: Values, earlier: Settings, everything: bool, replicas: int)
         names -= {"model"}  # Only the user ever names code.
     if everything:
         names |= schema.fixed(values, *GROUPS).keys() - {"weights", "epochs", "steps"}
-    also: Values = {
-        "pixel_range": earlier.preprocessing.pixel_range
-    }  # It may be that there is none.
+    if not precision.is_native(earlier.model.precision, hardware):
+        names -= {"precision"}
+    # It may be that there is none.
+    also: Values = {"pixel_range": earlier.preprocessing.pixel_range}
     passes, pairs = earlier.devices.accumulation_steps, earlier.augmentation.mixes
-    if batch_size.divides(earlier.sampling.batch_size, replicas, passes, pairs):
+    if batch_size.divides(earlier.sampling.batch_size, hardware.replicas, passes, pairs):
         also["accumulation_steps"] = passes  # Batch norm then sees the same images at a time.
     return {name: values[name] for name in names} | also | given
 
@@ -254,7 +255,7 @@ def _for_hardware(values: Values, hardware: Hardware) -> Values:
     starves = _network(values).normalize and not values["freeze"] and each < FEWEST_FOR_BATCH_NORM
     values = {"sync_bn": starves and hardware.replicas > 1 and not values.get("xla")} | values
     values = {
-        "precision": hardware.precision,
+        "precision": precision.quickest(_network(values), hardware),
         "xla": hardware.on_gpu and not values["sync_bn"],
     } | values
     return {"reduce_precision": values["precision"] if hardware.workers > 1 else "float32"} | values

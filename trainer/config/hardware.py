@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from pipeline.errors import Failure
 
+_BY_AGE = ("float32", "float16", "bfloat16")
+
 
 class Hardware(NamedTuple):
     """Some devices, and the best precision that all of them support."""
@@ -19,7 +21,7 @@ class Hardware(NamedTuple):
 
 
 def together(workers: Sequence[Hardware]) -> Hardware:
-    """Cards of different ages train in the precision of the oldest."""
+    """Devices of different ages train in the precision of the oldest."""
     chief = workers[0]
     for number, own in enumerate(workers):
         if (own.replicas, own.on_gpu) != (chief.replicas, chief.on_gpu):
@@ -27,6 +29,5 @@ def together(workers: Sequence[Hardware]) -> Hardware:
                 f"Every worker needs the same number of devices, but the chief has {chief} and "
                 f"worker {number} has {own}. Check that node's cards with nvidia-smi."
             )
-    precisions = {own.precision for own in workers}
-    precision = "float16" if "float16" in precisions else chief.precision
+    precision = min((own.precision for own in workers), key=_BY_AGE.index)
     return Hardware(chief.replicas * len(workers), chief.on_gpu, precision, len(workers))

@@ -69,8 +69,9 @@ class ModelSettings:
         "fewer than 8 images.",
     )
     precision: Literal["float32", "bfloat16", "float16"] = derived(
-        "Type of the activations; weights stay float32. By default bfloat16 on GPUs that have "
-        "it, float16 on other GPUs and float32 on CPUs.",
+        "Type of the activations; weights stay float32. By default the quickest that the devices "
+        "have: see docs/training.md.",
+        resumable=True,
     )
     reduce_precision: Literal["float32", "bfloat16", "float16"] = derived(
         "Type in which gradients are summed over the replicas. By default the same as precision on "

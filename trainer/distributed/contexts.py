@@ -5,6 +5,7 @@ so a run that needs others gets a context of its own, and the program then gets 
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -52,3 +53,25 @@ def _needs_another(settings: DeviceSettings, cluster: Cluster) -> bool:
 def _switch_to(own: context.Context) -> None:
     if own is not context.context():
         context._set_context(own)
+
+
+@contextlib.contextmanager
+def without_rewriting() -> Iterator[None]:
+    """Functions that are called within run as they were traced.
+
+    The public switch for Grappler would hold for the user's functions too.
+    """
+    own = context.context()
+    before = own.function_call_options
+    own.function_call_options = _unrewritten(before.config_proto_serialized)
+    try:
+        yield
+    finally:
+        own.function_call_options = before
+
+
+@functools.cache
+def _unrewritten(serialized: bytes) -> context.FunctionCallOptions:
+    config = tf.compat.v1.ConfigProto.FromString(serialized)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return context.FunctionCallOptions(config_proto=config)

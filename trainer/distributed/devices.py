@@ -165,7 +165,7 @@ def refuse_old_cards(cards: list[dict], cudnn: str) -> None:
 def best_precision(cards: list[dict]) -> str:
     """From TensorFlow's details of each GPU. NVIDIA has bfloat16 from compute capability 8 on."""
     if not cards:
-        return "float32"
+        return "bfloat16" if machine.has_bfloat16() else "float32"
     oldest = min(card.get("compute_capability", (0, 0)) for card in cards)
     return "bfloat16" if oldest >= (8, 0) else "float16"
 

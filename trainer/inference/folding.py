@@ -14,15 +14,17 @@ from trainer.weights import transfer
 from trainer.weights.trained import TrainedModel
 
 
-def forward(trained: TrainedModel, flip_average: bool = False) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Raw pixels to the model's own outputs."""
-    model = transfer.rebuild(trained)
+def forward(
+    trained: TrainedModel, flip_average: bool = False, precision: str = "float32"
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Raw pixels to the model's own outputs, which are float32 in any `precision`."""
+    model, folding = transfer.rebuild(trained, precision), Folding(precision)
 
     def run(images: tf.Tensor) -> tf.Tensor:
         if not flip_average:
-            return Folding().run(model, images, trained.preprocessing)
+            return folding.run(model, images, trained.preprocessing)
         both = tf.concat([images, tf.reverse(images, [2])], 0)
-        return tf.add_n(tf.split(Folding().run(model, both, trained.preprocessing), 2)) / 2
+        return tf.add_n(tf.split(folding.run(model, both, trained.preprocessing), 2)) / 2
 
     return run
 
@@ -38,22 +40,32 @@ def stock_model(trained: TrainedModel) -> keras.Model:
 class Folding:
     """Runs a model's own wiring on plain tensors, with the quickest kernels for scoring."""
 
+    def __init__(self, precision: str = "float32") -> None:
+        self.precision = precision
+
     def run(self, model: Model, images: Tensor, preprocessing: Preprocessing) -> Tensor:
         # Not folded into the stem, whose zero padding stands for the mean and not for black.
         scale = 1 / np.array(preprocessing.std)
-        return model.wire(_affine(images, scale, -scale * preprocessing.mean), self._run_row)
+        x = _affine(images, scale, -scale * preprocessing.mean)
+        x = x if self.precision == "float32" else tf.cast(x, self.precision)
+        return model.wire(x, self._run_row)
 
     def convolve(self, x: Tensor, layer: Conv, kernel: np.ndarray, bias: np.ndarray) -> Tensor:
         """`layer`, with this kernel and bias in place of its own."""
+        x = tf.cast(x, self.precision)
         # Tensors that the graph refers to: copying constants about would take it seconds.
         uses_winograd = winograd.pays(x, kernel.shape, layer.stride, layer.padding, training=False)
         with tf.init_scope():
             weights = (
-                winograd.transform(kernel, x.shape[1:3]) if uses_winograd else tf.constant(kernel)
+                winograd.transform(kernel, x.shape[1:3])
+                if uses_winograd
+                else tf.cast(kernel, x.dtype)
             )
         if uses_winograd:
             return tf.nn.bias_add(winograd.convolve(x, weights), bias)
-        return tf.nn.bias_add(convolve(x, weights, layer.stride, layer.padding), bias)
+        return tf.nn.bias_add(
+            convolve(x, weights, layer.stride, layer.padding), tf.cast(bias, x.dtype)
+        )
 
     def keep(self, x: Tensor, layer: keras.Layer) -> Tensor:
         """Any other layer, as it is."""

@@ -80,7 +80,7 @@ class Loaded:
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self._trained, self._settings.flip_average)
+        return Predictor(self._trained, self._settings)
 
     def _items(self, images: Any) -> list[File | Image.Image | np.ndarray]:
         if isinstance(images, str | os.PathLike):

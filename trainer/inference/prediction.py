@@ -54,14 +54,15 @@ class PredictSettings(InferenceSettings):
 class Predictor:
     """Answers for images of the model's own size and scale."""
 
-    def __init__(self, trained: TrainedModel, flip_average: bool) -> None:
+    def __init__(self, trained: TrainedModel, settings: InferenceSettings) -> None:
         machine.import_tensorflow()
         import tensorflow as tf
 
         from trainer.inference import folding
 
         self.task = trained.task
-        self._forward = tf.function(folding.forward(trained, flip_average), autograph=False)
+        forward = folding.forward(trained, settings.flip_average, settings.precision)
+        self._forward = tf.function(forward, autograph=False)
 
     def __call__(
         self, images: Iterator[tuple[str | None, np.ndarray]], size: int, top: int
@@ -78,7 +79,7 @@ def predict(paths: list[str], settings: PredictSettings, quiet: bool) -> Iterato
     if not (found := [file for path in paths for file in files_in(path, settings)]):
         raise InputError("Found no image to classify.")
     trained = suited_to(found, open_weights(settings))
-    predictor = Predictor(trained, settings.flip_average)
+    predictor = Predictor(trained, settings)
     size = batch_size(settings, trained.preprocessing.image_size, len(found), machine.has_gpu())
     images = filter(None, in_threads(lambda file: _read(file, trained), found, threads_for(found)))
     has_answered = False

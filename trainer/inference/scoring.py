@@ -64,7 +64,8 @@ def score(
     each = batch_size(
         settings, own.image_size, -(-len(split) // replicas.replicas), replicas.on_gpu
     )
-    forward, share = folding.forward(trained, settings.flip_average), Share(each, replicas.replicas)
+    forward = folding.forward(trained, settings.flip_average, settings.precision)
+    share = Share(each, replicas.replicas)
     with (
         Loader(split, InputSettings.for_scoring(own), share, skipped) as loader,
         streams.counting(-(-len(split) // share.round), "batches") as bar,

@@ -1,6 +1,7 @@
 """The settings that `evaluate` and `predict` share."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pipeline.images import sizes
 from pipeline.images.sizes import Size
@@ -16,6 +17,10 @@ class InferenceSettings(WeightsSettings):
     """The model, and how it is run."""
 
     flip_average: bool = setting(False, "Average the outputs for each image and its mirror image.")
+    precision: Literal["float32", "bfloat16", "float16"] = setting(
+        "float32",
+        "Type of the activations. 16 bits are quicker on devices that have them, and less exact.",
+    )
     batch_size: int = optional(
         0,
         "Images at a time on each device. By default by their size.",

@@ -17,12 +17,16 @@ NEWTON_SCHULZ_STEPS = 3
 
 @dataclass(frozen=True)
 class Context:
-    """What one weight's update depends on. `count` is this update's number, from 1."""
+    """What one weight's update depends on. `count` is this update's number, from 1.
+
+    `products` is the type in which a rule multiplies matrices.
+    """
 
     settings: OptimizerSettings
     rate: tf.Tensor
     count: tf.Tensor
     decay: float
+    products: str = "float32"
 
 
 def sgd(c: Context, weight: tf.Tensor, gradient: tf.Tensor, velocity: tf.Tensor) -> list[tf.Tensor]:
@@ -61,29 +65,31 @@ def muon(
     matrix = tf.reshape(gradient + c.settings.momentum * velocity, [-1, width])
     inputs, outputs = matrix.shape
     if inputs >= outputs:
-        direction = _orthogonalize(matrix)
+        direction = _orthogonalize(matrix, c.products)
     else:  # Each output's weights again move by about 1.
-        direction = tf.transpose(_orthogonalize(tf.transpose(matrix))) * (outputs / inputs) ** 0.5
+        turned = _orthogonalize(tf.transpose(matrix), c.products)
+        direction = tf.transpose(turned) * (outputs / inputs) ** 0.5
     return [weight - c.rate * (tf.reshape(direction, weight.shape) + c.decay * weight), velocity]
 
 
-def _orthogonalize(tall: tf.Tensor) -> tf.Tensor:
+def _orthogonalize(tall: tf.Tensor, dtype: str) -> tf.Tensor:
     """Newton-Schulz steps X <- X p(X'X), worked out on the small Gram matrix X'X.
 
     X itself is then multiplied twice in all, not twice a step, which halves the work for a 3x3
     kernel. More steps would let rounding errors in the Gram matrix grow too far.
     """
     a, b, c = NEWTON_SCHULZ
-    tall /= tf.reduce_max(tf.abs(tall)) + 1e-30  # Its fourth power must fit in float32.
-    gram, identity = tf.matmul(tall, tall, transpose_a=True), tf.eye(tall.shape[1])
+    # Its fourth power must fit in float32.
+    tall = tf.cast(tall * (1 / (tf.reduce_max(tf.abs(tall)) + 1e-30)), dtype)
+    gram = tf.cast(tf.matmul(tall, tall, transpose_a=True), tf.float32)
     bound = tf.norm(gram) + 1e-12  # No squared singular value is larger.
-    gram /= bound
+    gram, identity = tf.cast(gram / bound, dtype), tf.eye(tall.shape[1], dtype=dtype)
     product = factor = a * identity + b * gram + c * (gram @ gram)
     for _ in range(NEWTON_SCHULZ_STEPS - 1):
         gram = factor @ gram @ factor
         factor = a * identity + b * gram + c * (gram @ gram)
         product @= factor
-    return tall @ (product * tf.math.rsqrt(bound))
+    return tf.cast(tall @ (product * tf.cast(tf.math.rsqrt(bound), dtype)), tf.float32)
 
 
 def _adam_direction(
@@ -100,12 +106,14 @@ def _adam_direction(
 class Optimizer:
     """A rule, and the names that its slots have in a checkpoint.
 
-    A rule that is only for kernels names the optimizer that takes the vectors.
+    A rule that is only for kernels names the optimizer that takes the vectors. One that
+    `multiplies` matrices is quicker on a CPU's own kernels than compiled.
     """
 
     rule: Callable[..., list[tf.Tensor]]
     slots: tuple[str, ...]
     vectors: str | None = None
+    multiplies: bool = False
 
 
 OPTIMIZERS = {
@@ -113,7 +121,7 @@ OPTIMIZERS = {
     "adam": Optimizer(adam, ("mean", "square")),
     "adamw": Optimizer(adamw, ("mean", "square")),
     "lamb": Optimizer(lamb, ("mean", "square"), vectors="adamw"),
-    "muon": Optimizer(muon, ("velocity",), vectors="adamw"),
+    "muon": Optimizer(muon, ("velocity",), vectors="adamw", multiplies=True),
 }
 
 

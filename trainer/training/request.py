@@ -87,7 +87,7 @@ class Request:
             return defaults.resolve(given, dataset, of_task, hardware, start)
         self.extras.refuse_changes(earlier)
         before = defaults.stored(earlier["settings"])
-        kept = defaults.inherited(given, before, earlier["format"] == 1, hardware.replicas)
+        kept = defaults.inherited(given, before, earlier["format"] == 1, hardware)
         settings = defaults.resolve(given, dataset, of_task, hardware, kept=kept)
         advice.refuse_changes(before, settings, earlier.get("diverged", False))
         return settings

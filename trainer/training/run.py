@@ -88,6 +88,7 @@ class Run:
             "preprocessing": schema.plain(self.loaders["validation"].settings.preprocessing),
             "augmentation": {name: values[name] for name in CROPS},
             "white": self._pixel_max,
+            "scales_loss": self.step.updater.scales_loss,
             "task": task.name,
             **schema.plain(task),
             "progress": dataclasses.asdict(self.progress),
@@ -110,8 +111,9 @@ class Run:
         self.best_arrays = {
             k.removeprefix(_BEST): x for k, x in arrays.items() if k.startswith(_BEST)
         }
-        if not self.step.updater.scales_loss:  # The run may have summed in float16 until now.
-            self.step.updater.loss_scale.assign(1.0)
+        updater = self.step.updater
+        if not (updater.scales_loss and saved.metadata.get("scales_loss", True)):
+            updater.loss_scale.assign(updater.first_scale)  # The precision may have changed.
         for name, loader in self.loaders.items():
             loader.renderer.skipped |= dict.fromkeys(saved.metadata["skipped"][name])
 

@@ -13,7 +13,7 @@ from pipeline.runtime import machine, schema
 from pipeline.runtime.schema import Values
 from pipeline.sources import datasets
 from pipeline.sources.crew import Crew
-from trainer.config import defaults, hardware
+from trainer.config import defaults, hardware, precision
 from trainer.config.hardware import Hardware
 from trainer.distributed import cluster
 from trainer.distributed.cluster import Cluster
@@ -94,6 +94,9 @@ def _agree_and_train(
     common = _common_hardware(team, devices.hardware(request.devices))
     settings = request.settings(division.dataset, common, earlier, trained)
     defaults.check_devices(settings, common.replicas, begun=bool(earlier))
+    precision.comment(
+        settings.model.precision, earlier.get("settings", {}).get("precision"), common
+    )
     start_sum = checkpoint.weights_sha256(trained.arrays, "") if trained and team.links else None
     _agree(
         team,

@@ -1,5 +1,6 @@
 """Training steps: forward and backward, the all-reduce, then the update."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -8,8 +9,10 @@ import tensorflow as tf
 
 from pipeline.errors import InputError
 from pipeline.runtime import machine
+from trainer.config.networks import Network
 from trainer.config.settings import Settings
 from trainer.distributed.collectives import all_reduce
+from trainer.distributed.contexts import without_rewriting
 from trainer.distributed.devices import Devices
 from trainer.models.blocks import Model, by_name
 from trainer.tasks.task import Task
@@ -51,6 +54,7 @@ class Step:
             late=self.weights.keys() - self._trained(bool(settings.schedule.shallow_until)).keys(),
             averages=[(x.value, weight.value) for x, weight in pairs if x.dtype == "float32"],
             scales_loss="float16" in (settings.model.precision, settings.model.reduce_precision),
+            products="bfloat16" if settings.model.precision == "bfloat16" else "float32",
         )
         # Within one machine the links are too quick for stages to gain anything.
         in_stages = replicas.cluster.size > 1
@@ -68,6 +72,11 @@ class Step:
         )
         # A lone CPU would gain nothing from a loop on the device, and start later.
         self._may_loop = replicas.on_gpu or replicas.replicas > replicas.cluster.size
+        # There Grappler takes seconds over each phase, and finds nothing to gain in our networks.
+        is_plain = not (replicas.on_gpu or replicas.replicas > 1) and isinstance(
+            settings.model.network, Network
+        )
+        self._calling = without_rewriting if is_plain else contextlib.nullcontext
         self._program: tuple[object, bool, Callable[[int], Summed]] | None = None
         self._last: Summed = []
 
@@ -83,7 +92,8 @@ class Step:
             make = self._in_a_loop if self.loops else self._one_by_one
             self._program = batches, shallow, make(batches, shallow)
         self._last = []  # Their memory is needed.
-        self._last = self._program[2](count)
+        with self._calling():
+            self._last = self._program[2](count)
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Of the last step, before clipping and decay, from the input on."""

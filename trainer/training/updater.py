@@ -25,9 +25,10 @@ class Updater:
         late: Set[str],
         averages: list[tuple[tf.Variable, tf.Variable]],
         scales_loss: bool,
+        products: str = "float32",
     ) -> None:
         self.settings, self.weights, self.head, self.late = settings, weights, head, late
-        self.averages, self.scales_loss = averages, scales_loss
+        self.averages, self.scales_loss, self.products = averages, scales_loss, products
         self.slots = {
             name: {
                 slot: tf.Variable(tf.zeros(weight.shape))
@@ -38,9 +39,14 @@ class Updater:
         self.updates = tf.Variable(0.0, dtype=tf.float64)
         # Blocks that join late count their own updates: Adam's bias correction depends on it.
         self.late_updates = tf.Variable(0.0, dtype=tf.float64)
-        self.loss_scale = tf.Variable(INITIAL_LOSS_SCALE if scales_loss else 1.0)
+        self.first_scale = INITIAL_LOSS_SCALE if scales_loss else 1.0
+        self.loss_scale = tf.Variable(self.first_scale)
         self.good_steps = tf.Variable(0.0)
-        self._new_values = tf.function(self._one_weight, jit_compile=True, autograph=False)
+        self._compiled = tf.function(self._one_weight, jit_compile=True, autograph=False)
+        # Kept whole, so that the graph has one copy for each shape, and not for each weight.
+        self._plain = tf.function(
+            self._one_weight, autograph=False, experimental_attributes={"_noinline": True}
+        )
 
     def variables(self) -> dict[str, tf.Variable]:
         """By their names in a checkpoint."""
@@ -60,7 +66,9 @@ class Updater:
             own_rate = rate * settings.head_rate if name in self.head else rate
             own_count = late_count if name in self.late else count
             old = (variable.value() for variable in variables)
-            values = self._new_values(gradient, clip, own_rate, own_count, *old)
+            multiplies = optimizers.optimizer_of(settings, len(gradient.shape)).multiplies
+            new_values = self._plain if multiplies else self._compiled
+            values = new_values(gradient, clip, own_rate, own_count, *old)
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(tf.where(finite, value, variable) if self.scales_loss else value)
         # At first an average forgets quickly, so that the initial weights leave no trace.
@@ -86,6 +94,7 @@ class Updater:
     ) -> list[tf.Tensor]:
         """The new values of a weight and its slots."""
         settings, rank = self.settings, len(gradient.shape)
-        context = optimizers.Context(settings, rate, count, optimizers.decay_of(settings, rank))
+        decay = optimizers.decay_of(settings, rank)
+        context = optimizers.Context(settings, rate, count, decay, self.products)
         rule = optimizers.optimizer_of(settings, rank).rule
-        return rule(context, old[0], gradient * clip, *old[1:])
+        return rule(context, old[0], gradient * clip if settings.clip_norm else gradient, *old[1:])

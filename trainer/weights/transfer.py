@@ -17,15 +17,22 @@ from trainer.weights.trained import TrainedModel
 log = logging.getLogger(__name__)
 
 
-def rebuild(trained: TrainedModel) -> Model:
-    """The model itself, in float32."""
+def rebuild(trained: TrainedModel, precision: str = "float32") -> Model:
+    """The model itself."""
     own, task = trained.preprocessing, trained.task
     if isinstance(trained.network, KerasNetwork):
         model: Model = foreign.build(
-            trained.network, trained.given, own, task.outputs, gives_logits=bool(task.classes)
+            trained.network,
+            trained.given,
+            own,
+            task.outputs,
+            precision=precision,
+            gives_logits=bool(task.classes),
         )
     else:
-        model = build_model(trained.network, own.image_size, own.channels, task.outputs)
+        model = build_model(
+            trained.network, own.image_size, own.channels, task.outputs, precision=precision
+        )
     assign(model, _by_our_names(model, trained))
     return model
 

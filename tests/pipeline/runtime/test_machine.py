@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from pipeline.runtime import machine
@@ -24,3 +27,17 @@ def test_a_containers_limits_count(files, tmp_path, monkeypatch):
     for name in files:
         (tmp_path / name).write_text("-1\n" if "/" in name else "max 100000\n")
     assert (machine.cores(), machine.memory()) == unlimited
+
+
+def test_a_command_starts_tensorflow_without_optional_packages_and_can_import_them_later():
+    code = """
+import gc, sys
+from pipeline.runtime import command, machine
+def main(given):
+    machine.import_tensorflow()
+    print("keras" in sys.modules, "sklearn" in sys.modules, gc.isenabled())
+    import sklearn.metrics
+command.run(main, "", [])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout == "True False True\n"

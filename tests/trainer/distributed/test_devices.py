@@ -38,7 +38,7 @@ def test_a_card_without_a_driver_is_an_error(machine):
 
 @pytest.mark.parametrize(
     ("capabilities", "precision"),
-    [([], "float32"), ([(9, 0)], "bfloat16"), ([(7, 5)], "float16"), ([(8, 0), (7, 0)], "float16")],
+    [([(9, 0)], "bfloat16"), ([(7, 5)], "float16"), ([(8, 0), (7, 0)], "float16")],
 )
 def test_the_default_precision(capabilities, precision):
     assert devices.best_precision([{"compute_capability": c} for c in capabilities]) == precision

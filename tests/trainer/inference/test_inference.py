@@ -214,6 +214,9 @@ def test_folding_changes_no_output(network):
     assert tf.function(folding.forward(trained))(pixels).numpy() == pytest.approx(
         expected, abs=1e-4
     )
+    rough = tf.function(folding.forward(trained, precision="bfloat16"))(pixels).numpy()
+    assert rough.dtype == np.float32
+    assert 0 < np.abs(rough - expected).max() < 0.05 * np.abs(expected).max()
     served = tf.function(folding.stock_model(trained))(pixels).numpy()
     assert served == pytest.approx(expected * [2, 3] + [10, 20], abs=1e-3)
 

@@ -43,4 +43,8 @@ def test_stock_layers_compute_what_keras_does_in_float64():
         assert "FusedBatchNormV3" in kinds and ours.get_config() == config
         assert ("Conv2D" in kinds) == ((size, stride, padding) != (3, 1, "same"))  # Else Winograd.
         for a, b in zip(found, trained_once(theirs, x)[0], strict=True):
-            assert np.abs(np.asarray(a) - b).max() <= 2e-4 * np.abs(b).max(), (size, stride, padding)
+            assert np.abs(np.asarray(a) - b).max() <= 2e-4 * np.abs(b).max(), (
+                size,
+                stride,
+                padding,
+            )

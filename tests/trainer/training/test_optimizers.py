@@ -105,6 +105,20 @@ def test_muon_maps_each_singular_value_as_newton_schulz_does(shape, scale):
     )
 
 
+@pytest.mark.parametrize("falloff", [0, 1, 2, 20])
+def test_muon_in_bfloat16_stays_bounded_however_low_the_rank(falloff):
+    random = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(random.normal(size=(576, 64)), full_matrices=False)
+    gradient = tf.constant(left * np.arange(1.0, 65) ** -falloff @ right, tf.float32)
+    own, zeros = support.resolved().optimizer, tf.zeros_like(gradient)
+    exact, found = (
+        optimizers.muon(optimizers.Context(own, 1.0, 1.0, 0.0, dtype), zeros, gradient, zeros)[0]
+        for dtype in ("float32", "bfloat16")
+    )
+    assert np.linalg.norm(found, 2) < 1.3
+    assert 0 < np.linalg.norm(found - exact) < 0.2 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize(
     ("settings", "steps", "expected"),
     [
