@@ -58,7 +58,7 @@ RACES = {
         },
         (1, 2, 3),
         "--config=imagenette_fast",
-        (1.25, 2.5, 5),
+        (1.25, 2.5, 4),
     ),
     "fashion": Race(
         "ResNet-20, Fashion-MNIST",

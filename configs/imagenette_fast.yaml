@@ -4,6 +4,6 @@ model: resnet34
 epochs: 2.5
 image_size: 80
 test_size: 96
-start_size: 0.4  # 32, 64, then 80 px.
-resize_at: [0.5, 0.9]
-shallow_until: 0.8
+start_size: 0.6  # 48, 64, then 80 px.
+resize_at: [0.4, 0.7]
+shallow_until: 0.9
