@@ -1,4 +1,4 @@
-# resnet_mnist in about two epochs: pass --data with MNIST's IDX files. Measured in docs/speed.md.
+# resnet_mnist in about two epochs: pass --data with MNIST's IDX files. Measured in docs/results.md.
 defaults: fast
 model: resnet_mnist
 epochs: 2.25
