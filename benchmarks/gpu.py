@@ -90,7 +90,7 @@ def write(flags: argparse.Namespace) -> None:
 
 
 def _program(folder: Path, size: int, optimizer: str, batch: int) -> str:
-    return str(folder.absolute() / f"{size}px-batch{batch}-{optimizer}.json")
+    return str(folder.absolute() / f"{size}px-batch{batch}-{optimizer}.json.gz")
 
 
 def _home(package: str) -> str | None:

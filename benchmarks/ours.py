@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gzip
 import json
 import sys
 import tempfile
@@ -123,7 +124,8 @@ def write_program(size: int, batch: int, optimizer: str, path: str) -> None:
         run.step.update(gradients, metrics, False)
 
     inputs = list(map(next(same).get, ("images", "targets")))
-    text = step.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
+    with mock.patch.object(machine, "has_gpu", return_value=True):  # No short cuts for a CPU.
+        text = step.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
     variables = {id(v.handle): v for v in (*run.variables(optimizer=True).values(), run.step.done)}
     captured = [variables[id(h)] for h in step.get_concrete_function(*inputs).captured_inputs]
     # An array is described by its one value, or left for the replay to draw at random.
@@ -133,9 +135,8 @@ def write_program(size: int, batch: int, optimizer: str, path: str) -> None:
     updates = [
         n for n, v in enumerate(captured, len(inputs)) if v is not run.step.updater.loss_scale
     ]
-    Path(path).write_text(
-        json.dumps({"stablehlo": text, "arguments": arguments, "updates": updates})
-    )
+    with gzip.open(path, "wt") as file:
+        json.dump({"stablehlo": text, "arguments": arguments, "updates": updates}, file)
 
 
 def losses(settings: dict[str, Any], rates: list[float], save_to: str) -> list[float]:

@@ -1,7 +1,7 @@
 """Runs our compiled training step under JAX's build of XLA, on a machine without TensorFlow."""
 
+import gzip
 import json
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ from benchmarks.timing import STEPS_A_WAIT, step_seconds
 
 def step_times(path: str, seconds: float) -> list[float]:
     """`path` is from `benchmarks.ours.write_program`. JAX_ENABLE_X64 must be set."""
-    program, random = json.loads(Path(path).read_text()), np.random.default_rng(0)
+    with gzip.open(path, "rt") as file:
+        program, random = json.load(file), np.random.default_rng(0)
     backend = jax.extend.backend.get_backend()
     options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
     compiled = backend.compile_and_load(program["stablehlo"], backend.devices()[:1], options)
