@@ -1,4 +1,5 @@
-PYTHON ?= python3
+VERSION := $(file <.python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 # CUDA comes too where there is a card to use it.
 EXTRAS ?= dev,litert,onnx,s3$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
@@ -32,17 +33,18 @@ lint: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml constraints.txt .python-version
+	@$(PYTHON) --version | grep -qF ' $(VERSION).' \
+		|| { echo 'Python $(VERSION) is needed. Install it, or name it: make PYTHON=/path/to/python'; exit 1; }
+	$(BIN)/python --version 2>/dev/null | grep -qF ' $(VERSION).' || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
-# Pins every package anew, for all platforms and Python versions.
+# Pins every package anew, for all platforms.
 constraints: install
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
-		--no-annotate pyproject.toml --output-file constraints.txt
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version $(VERSION) --all-extras \
+		--no-header --no-annotate pyproject.toml --output-file constraints.txt
 
 # Kubernetes and an S3 server from conda-forge, without which some tests skip.
 servers:

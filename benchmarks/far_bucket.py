@@ -21,7 +21,7 @@ _CHUNK = 2**20
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-    server: "Server"
+    server: Server
 
     def log_message(self, *_: Any) -> None:
         pass

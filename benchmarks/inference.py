@@ -69,7 +69,7 @@ def speed(photos: Path, scratch: Path) -> None:
     for folder, count, precision in (
         (one, 1, "float32"),
         (many, len(copies), "float32"),
-        (many, len(copies), "bfloat16"),
+        *[(many, len(copies), "bfloat16")] * machine.has_bfloat16(),
     ):
         flags = model, "--json", f"--precision={precision}"
         evaluating, printed = harness.timed("trainer.evaluate", *flags, f"--data={folder}")

@@ -4,6 +4,7 @@ import statistics
 import sys
 
 from benchmarks import harness
+from pipeline.runtime import machine
 
 ROUNDS, SECONDS = 2, 3.0
 OURS = None, "benchmarks.ours:step_times"
@@ -39,7 +40,7 @@ def measure(peer: str, case: tuple[str, int, int, int], precision: str) -> list[
 
 
 def main(peer: str) -> None:
-    precisions = "float32", "bfloat16"
+    precisions = ["float32", *["bfloat16"] * machine.has_bfloat16()]
     rows = (
         [*x[:3], *(cell for p in precisions for cell in measure(peer, x, p))] for x in CASES[peer]
     )

@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f k8s/Dockerfile -t resnet-trainer .
 # CUDA comes from the gpu extra, and the driver from the node. EXTRAS= builds an image for CPUs.
-FROM python:3.11-slim
+FROM python:3.14-slim
 ARG EXTRAS=[gpu,s3]
 COPY constraints.txt pyproject.toml setup.py README.md /source/
 COPY configs /source/configs

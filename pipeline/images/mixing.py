@@ -1,7 +1,5 @@
 """Mixup and CutMix between neighbouring samples: drawn on the host, applied on the device."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import numpy as np

@@ -25,7 +25,7 @@ class Levels:
 
     def __post_init__(self) -> None:
         if len(self.pixel_range) % 2 or any(
-            map(operator.ge, self.pixel_range[::2], self.pixel_range[1::2])
+            map(operator.ge, self.pixel_range[::2], self.pixel_range[1::2], strict=False)
         ):
             raise InputError(
                 "pixel_range must be LOW,HIGH with LOW below HIGH, or a pair for each band."

@@ -44,7 +44,7 @@ def load_index(opened: Callable[[], BinaryIO], root: str) -> StoredIndex | None:
                 text, bounds, rows, targets = (file[f"{name}_{part}"] for part in _PARTS)
                 splits.append(FileSplit(root, Names(text, bounds), _in_full(rows), targets))
             groups = file.get("groups")
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+    except OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile:
         return None
     told = metadata.get("reading", {})
     reading = Reading(**told | {"unused": tuple(Unused(*x) for x in told.get("unused", ()))})

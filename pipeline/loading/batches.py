@@ -32,7 +32,7 @@ class Form(NamedTuple):
     @classmethod
     def of(
         cls, renderer: Renderer, rows: int, size: Size, draws: int = 0, scoring: bool = False
-    ) -> "Form":
+    ) -> Form:
         targets, channels = renderer.split.targets, renderer.preprocessing.channels
         arrays = [
             *((name, (rows,), "int64") for name in ("samples", "examples")),

@@ -65,7 +65,7 @@ def inspect(values: Values, say: Callable[[str], None]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def open_loader(dataset: Dataset, given: Values) -> Iterator["Loader"]:
+def open_loader(dataset: Dataset, given: Values) -> Iterator[Loader]:
     """The training input of one replica, with the defaults that suit the data."""
     machine.import_tensorflow()
     from pipeline.loading.loader import Loader, Share

@@ -75,7 +75,11 @@ class Renderer:
         draws = randomness.uniform(seed, Purpose.CROP, samples, crops.DRAWS)
         flips = randomness.uniform(seed, Purpose.FLIP, samples)[:, 0] < 0.5 * settings.flip
         resized = settings.crop in RESIZING_CROPS
-        plans = [*map(Crop, draws.tolist(), flips.tolist())] if resized else [None] * len(out)
+        plans = (
+            [*map(Crop, draws.tolist(), flips.tolist(), strict=True)]
+            if resized
+            else [None] * len(out)
+        )
         for slot in self._render(examples, out, plans, copies):
             one = slice(slot, slot + 1)
             self._replace(samples[one], examples[one], out[one], plans[one])

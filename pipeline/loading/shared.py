@@ -4,6 +4,7 @@ It is a file without a name. So it needs no room in `/dev/shm`, and no crash can
 """
 
 import collections
+import ctypes
 import functools
 import io
 import mmap
@@ -14,6 +15,8 @@ import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class Place(NamedTuple):
@@ -42,7 +45,10 @@ class Memory:
     """The side that hands blocks out."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("batches")
+        # Portable builds of Python lack os.memfd_create.
+        self.descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"batches", _CLOSE_ON_EXEC)
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._size, self._lock = 0, threading.Lock()
         self._free: dict[int, list[tuple[Place, mmap.mmap]]] = collections.defaultdict(list)
 

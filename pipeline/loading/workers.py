@@ -15,13 +15,11 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
 from pipeline.errors import Stopped
 from pipeline.loading import shared
 from pipeline.runtime import machine
-
-R = TypeVar("R")
 
 log = logging.getLogger(__name__)
 
@@ -103,11 +101,11 @@ class Workers:
                 self.processes.append(_Process(self._module, self.memory.descriptor))
                 self._idle.put(number)
 
-    def submit(self, work: Callable[..., R], *arguments: object) -> Future[R]:
+    def submit[R](self, work: Callable[..., R], *arguments: object) -> Future[R]:
         """Runs `work` on one of as many threads as there are workers. It may `call` one."""
         return self._threads.submit(work, *arguments)
 
-    def call(self, function: Callable[..., R], *arguments: object) -> R | None:
+    def call[R](self, function: Callable[..., R], *arguments: object) -> R | None:
         """What a function returns in a worker, or None for anything false."""
         number = self._idle.get()
         try:
@@ -125,7 +123,7 @@ class Workers:
             try:
                 own.connection.send_bytes(pickle.dumps(task))
                 return own.connection.recv_bytes()
-            except (EOFError, OSError):
+            except EOFError, OSError:
                 with self._lock:
                     if self._is_closed:
                         raise Stopped("The loader was closed.") from None

@@ -15,11 +15,10 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pipeline.errors import InputError
 
-T = TypeVar("T")
 Field = dataclasses.Field[Any]
 Values = dict[str, Any]  # By the settings' names. A setting that is left open is absent.
 
@@ -98,12 +97,12 @@ def check(groups: Sequence[type], given: Mapping[str, object], prefix: str = "")
     return values
 
 
-def build(group: type[T], values: Mapping[str, object]) -> T:
+def build[T](group: type[T], values: Mapping[str, object]) -> T:
     """The group, from those of the checked `values` that belong to it."""
     return group(**{name: values[name] for name in fields(group) if name in values})
 
 
-def parse(group: type[T], given: Mapping[str, object], prefix: str = "") -> T:
+def parse[T](group: type[T], given: Mapping[str, object], prefix: str = "") -> T:
     return build(group, check([group], given, prefix))
 
 
@@ -118,7 +117,7 @@ def plain(value: Any) -> Any:
     return found
 
 
-def fixed(values: Mapping[str, T], *groups: type) -> dict[str, T]:
+def fixed[T](values: Mapping[str, T], *groups: type) -> dict[str, T]:
     """The values that a resume may not change."""
     known = fields(*groups)
     return {name: x for name, x in values.items() if not known[name].metadata["resumable"]}

@@ -4,13 +4,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def in_threads(work: Callable[[T], R], parts: Iterable[T], threads: int = 16) -> Iterator[R]:
+def in_threads[T, R](work: Callable[[T], R], parts: Iterable[T], threads: int = 16) -> Iterator[R]:
     """`map` on threads, in order, holding only a few results at a time."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
@@ -25,7 +21,7 @@ def in_threads(work: Callable[[T], R], parts: Iterable[T], threads: int = 16) ->
         pool.shutdown(cancel_futures=True)
 
 
-def in_threads_if_slow(work: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
+def in_threads_if_slow[T, R](work: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
     """`map`, which takes to threads once the work turns out to wait for a disk.
 
     On files in the page cache, threads would only queue for the interpreter's lock.

@@ -47,7 +47,7 @@ def from_arrays(arrays: Mapping[str, ArrayLike], task: str, wants_test: bool = F
     if (images[0].dtype, images[0].shape[3]) != (images[-1].dtype, images[-1].shape[3]):
         found = [f"{x.dtype} with {x.shape[3]} channels" for x in images]
         raise InputError(f"x_train is {found[0]}, but x_{other} is {found[1]}. Make them alike.")
-    train, *rest = map(ArraySplit.of, images, labels)
+    train, *rest = map(ArraySplit.of, images, labels, strict=True)
     validation = rest[0] if rest else train.take(np.arange(0))
     reading = Reading("Arrays.", tuple(unused))
     return Dataset(classes, train, validation, {"train": [], "validation": []}, reading)

@@ -90,7 +90,7 @@ class Streams:
         fault = listings["train"].fault or listings["val"].fault
         return Dataset(classes, train, validation, skipped, Reading(fault=fault))
 
-    def _kept(self, settings: DataSettings) -> "_Spool":
+    def _kept(self, settings: DataSettings) -> _Spool:
         weakref.finalize(self, (spool := _Spool(settings)).file.close)
         return spool
 
@@ -135,7 +135,7 @@ class _Spool:
             self.file: IO[bytes] = tempfile.TemporaryFile(dir=root)  # noqa: SIM115
         self._segments, self._root, self._size, self._allowed = Segments(settings), root, 0, 0
 
-    def __enter__(self) -> "_Spool":
+    def __enter__(self) -> _Spool:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -9,7 +9,7 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from tqdm import tqdm
@@ -22,7 +22,6 @@ from pipeline.storage import checksums
 from pipeline.storage.retry import Retry
 from pipeline.storage.windows import Window
 
-T = TypeVar("T")
 # A class's name, the names of several labels, or numbers.
 Label = str | tuple[str, ...] | tuple[float, ...]
 
@@ -91,7 +90,7 @@ class Listing:
         self.skipped[name] = label
         self.fault = self.fault or f"Of {name}: {reason.rstrip('.')}."
 
-    def extend(self, other: "Listing") -> None:
+    def extend(self, other: Listing) -> None:
         rows = np.frombuffer(other.rows, ROW).copy()
         for column in ("file", "member"):
             rows[column] += len(self.bounds) - 1
@@ -130,7 +129,7 @@ class Listing:
         found.skipped = {name: as_label(label) for name, label in skipped}
         return found
 
-    def rename(self, new: Mapping[Any, Hashable]) -> "Listing":
+    def rename(self, new: Mapping[Any, Hashable]) -> Listing:
         """The same images, under new labels."""
         part = copy.copy(self)
         part.labels, part.skipped = {}, {name: new[old] for name, old in self.skipped.items()}
@@ -140,7 +139,7 @@ class Listing:
 
     def select(
         self, examples: Sequence[int], labels: Iterable[Label], groups: Iterable[str]
-    ) -> "Listing":
+    ) -> Listing:
         """Some images under new labels. The unreadable ones are numbered after the others."""
         part, skipped, kept = Listing(), list(self.skipped), []
         for example, label, group in zip(examples, labels, groups, strict=True):
@@ -170,7 +169,7 @@ class Listing:
         return len(self.bounds) - 2
 
 
-def gather(tree: Tree, scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
+def gather[T](tree: Tree, scan: Callable[[T], Listing], parts: Iterable[T]) -> Listing:
     """Scans the parts, many at once if that pays, and joins them in order.
 
     Each worker of the tree's crew scans a share, and all get the whole.

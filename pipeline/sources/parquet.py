@@ -73,7 +73,7 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
     return cached.indexed(inner, settings, build).described(layout=layout)
 
 
-def _open(path: str) -> "ParquetFile":
+def _open(path: str) -> ParquetFile:
     try:
         return parquet.ParquetFile(path, buffer_size=2**20)
     except (ValueError, OSError) as error:
@@ -87,7 +87,7 @@ def _unpacked_size(path: str) -> int:
     return sum(groups) + 128 * metadata.num_rows  # A record has its names and checksums too.
 
 
-def _columns(table: "ParquetFile", path: str, settings: DataSettings) -> Columns:
+def _columns(table: ParquetFile, path: str, settings: DataSettings) -> Columns:
     schema = table.schema_arrow
     holding_bytes = [field.name for field in schema if "binary" in str(field.type)]
     image = next(
@@ -132,7 +132,7 @@ def _copy(path: str, shard: Path, classes: list[str], settings: DataSettings) ->
             records.write(file, record | ({group: as_text(row[group]).encode()} if group else {}))
 
 
-def _rows(table: "ParquetFile", path: str, columns: list[str]) -> Iterator[dict[str, Any]]:
+def _rows(table: ParquetFile, path: str, columns: list[str]) -> Iterator[dict[str, Any]]:
     try:
         for batch in table.iter_batches(64, columns=columns, use_threads=False):
             yield from batch.to_pylist()

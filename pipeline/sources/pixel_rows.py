@@ -111,7 +111,7 @@ def _parts(content: bytes, path: str) -> Parts | None:
     for number, row in enumerate(itertools.chain(head, (row for _, row in rows)), 1):
         try:
             values = np.array(row[span] if packed is None else row[packed].split(), np.float32)
-        except (ValueError, IndexError):
+        except ValueError, IndexError:
             values = np.zeros(0, np.float32)
         if not values.size or (images and len(values) != len(images[0])):
             raise InputError(f"{path}, row {number}: some pixels are missing, or are not numbers.")

@@ -184,7 +184,7 @@ def _from_json(
     """A sample's label, if it has one, and its group."""
     try:
         record = dict(json.loads(content))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None, ""
     usual = [name for name in (*cells.LABEL_NAMES, *cells.OTHER_LABEL_NAMES) if name in record]
     targets = [x for x in settings.target_columns or usual[:1] if record.get(x) is not None]

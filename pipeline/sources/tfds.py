@@ -65,7 +65,7 @@ def read(tree: Tree, settings: DataSettings) -> Dataset | None:
         return dataset
     try:
         plan = dict(json.loads(tree.read(record)))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(f"{tree.path(record)} is damaged. Copy it again.") from None
     dataset = replace(dataset, pixel_range=tuple(plan.get("pixel_range") or ()))
     shrunk_to = plan.get("short_side", 0) * plan.get("has_shrunk", True)

@@ -10,7 +10,7 @@ import posixpath
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from pipeline.storage.segments import Segments
 from pipeline.storage.store import Object, Store
 from pipeline.storage.volume import Disk, NeedsCopy
 from pipeline.storage.windows import Sweep, Window
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 PIECE = 2**22
 ATTEMPTS = 3  # To get bytes that agree with their checksum.
@@ -72,7 +69,7 @@ class Ranges:
 
     _connecting = threading.Lock()
 
-    def __init__(self, url: str, bucket: "Bucket | None" = None) -> None:
+    def __init__(self, url: str, bucket: Bucket | None = None) -> None:
         self.url, self.bucket, self._remote = url, bucket, bucket and bucket.remote
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,7 +188,7 @@ class Bucket(Disk):
         stop = size if length is None else start + length
         return Sweep(path, size, read, self._pieces(path, start, stop), start)
 
-    def map(self, work: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
+    def map[T, R](self, work: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
         return in_threads(functools.partial(self._insisting, work), parts, _THREADS)
 
     def require_disk(self) -> None:
@@ -235,7 +232,7 @@ class Bucket(Disk):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         return found
 
-    def _insisting(self, work: Callable[[T], R], part: T) -> R:
+    def _insisting[T, R](self, work: Callable[[T], R], part: T) -> R:
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 return work(part)

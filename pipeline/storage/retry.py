@@ -4,12 +4,9 @@ import errno
 import logging
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from pipeline.errors import ReadFailure
 from pipeline.runtime.text import printable
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +33,7 @@ class Retry:
         self.seconds = SECONDS if seconds is None else seconds
         self._given_up, self._quiet_until = False, 0.0
 
-    def __call__(self, read: Callable[..., T], *arguments: object) -> T:
+    def __call__[T](self, read: Callable[..., T], *arguments: object) -> T:
         """The result of `read`, or ReadFailure with the last OSError as its cause."""
         deadline = None
         while True:

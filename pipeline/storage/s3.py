@@ -107,7 +107,7 @@ class Folder:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (errors.NoCredentialsError, errors.PartialCredentialsError, errors.ProfileNotFound):
+        except errors.NoCredentialsError, errors.PartialCredentialsError, errors.ProfileNotFound:
             raise InputError(
                 f"No valid credentials for {self.url}. Run 'aws configure', set AWS_ACCESS_KEY_ID "
                 "and AWS_SECRET_ACCESS_KEY, or give the pod a role."
@@ -126,7 +126,7 @@ class Folder:
             raise Failure(f"{self.url} keeps failing: {str(error)[:300]}") from error
 
 
-def _client(session: "boto3.Session", attempts: int) -> Any:
+def _client(session: boto3.Session, attempts: int) -> Any:
     config = Config(
         retries={"mode": "standard", "total_max_attempts": attempts},
         max_pool_connections=store.CONNECTIONS,
@@ -137,7 +137,7 @@ def _client(session: "boto3.Session", attempts: int) -> Any:
     return session.client("s3", config=config)
 
 
-def _code(error: "errors.ClientError") -> str:
+def _code(error: errors.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
 

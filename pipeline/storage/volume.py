@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, BinaryIO
 
 from pipeline.runtime.threads import in_threads_if_slow
 from pipeline.storage.windows import FileWindow, Window
 
 if TYPE_CHECKING:
     from pipeline.storage.bucket import Ranges
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class NeedsCopy(Exception):
@@ -22,7 +19,7 @@ class Disk:
     """Paths are whole, and faults are OSError. With `wants_sums`, scans read every byte."""
 
     FILES_A_TASK = 256
-    ranges: "Ranges | None" = None  # What reads the images, if they are not on a disk.
+    ranges: Ranges | None = None  # What reads the images, if they are not on a disk.
 
     def __init__(self, wants_sums: bool = False) -> None:
         self.wants_sums = wants_sums
@@ -71,7 +68,7 @@ class Disk:
         """For going through all of a file, or of a part of it. Call it inside `map`."""
         return self.window(path)
 
-    def map(self, work: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
+    def map[T, R](self, work: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
         """`map`, with as many reads in flight as suit the volume."""
         return in_threads_if_slow(work, parts)
 

@@ -103,9 +103,7 @@ def listening(cluster: Cluster) -> Iterator[socket.socket]:
         yield server
 
 
-def callers(
-    server: socket.socket, cluster: Cluster
-) -> Generator[dict[int, socket.socket], None, None]:
+def callers(server: socket.socket, cluster: Cluster) -> Generator[dict[int, socket.socket]]:
     """Yields the workers that have just called, by their indices, at least twice a second.
 
     It waits on all connections at once, so that a silent one, such as a probe's, delays nobody.
@@ -211,7 +209,7 @@ def _has_closed(link: socket.socket) -> bool:
     with contextlib.suppress(BlockingIOError):
         try:
             link.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)[0]
-        except (IndexError, ConnectionError):
+        except IndexError, ConnectionError:
             link.close()
             return True
     return False

@@ -5,7 +5,6 @@ Training runs a row by calling its layers. Folding and exporting run it in ways 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -14,7 +13,7 @@ import tensorflow as tf
 from trainer.models.layers import BatchNorm, Conv
 
 # An export is built from the symbolic tensors of Keras.
-Tensor: TypeAlias = tf.Tensor | keras.KerasTensor
+type Tensor = tf.Tensor | keras.KerasTensor
 RunRow = Callable[[Sequence[keras.Layer], Tensor], Tensor]
 
 

@@ -45,7 +45,7 @@ class Trial:
     seed: int = 0
     normalize: bool = True
     family: Family = "convolutional"
-    base: "Trial | None" = None
+    base: Trial | None = None
 
     @property
     def kind(self) -> str:

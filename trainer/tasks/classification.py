@@ -1,7 +1,5 @@
 """One class for each image. Outputs are logits, and targets int32 [batch]."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 

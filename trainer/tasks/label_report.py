@@ -20,7 +20,7 @@ class LabelReport:
     """A `Report`, from what `Multilabel.score` found for each example."""
 
     def __init__(
-        self, classes: Sequence[str], renderer: "Renderer", found: dict[str, np.ndarray]
+        self, classes: Sequence[str], renderer: Renderer, found: dict[str, np.ndarray]
     ) -> None:
         self.names, self.renderer = readable(classes), renderer
         self.examples = np.flatnonzero(found["weights"])

@@ -38,7 +38,7 @@ def marks(targets: np.ndarray, labels: int) -> np.ndarray:
 
 def by_label(logits: np.ndarray, targets: np.ndarray) -> ByLabel:
     truths, guesses = marks(targets, logits.shape[1]), logits > 0
-    precisions = np.array(list(map(_average_precision, logits.T, truths.T)))
+    precisions = np.array(list(map(_average_precision, logits.T, truths.T, strict=True)))
     return ByLabel(truths.sum(0), guesses.sum(0), (truths & guesses).sum(0), precisions)
 
 

@@ -3,8 +3,6 @@
 Targets are int32 [batch, most labels], filled up with NO_LABEL.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 

@@ -3,8 +3,6 @@
 Targets are float32 [batch, values], and metrics are in their units.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 

@@ -1,7 +1,5 @@
 """The Task protocol: all that depends on what a model predicts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 

@@ -1,7 +1,5 @@
 """What only Python can give a run: a model, a loss, an augmentation and callbacks of its own."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass

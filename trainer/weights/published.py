@@ -63,7 +63,7 @@ def download(source: str) -> Path:
         raise Failure(f"{source} is not cached, and cannot be fetched: {error.__cause__}") from None
     except errors.EntryNotFoundError:
         raise InputError(f"{source} needs a {CONFIG} and a {WEIGHTS}. {SUPPORTED}") from None
-    except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+    except errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError:
         raise InputError(
             f"Hugging Face has no model {source}, or it is private (set HF_TOKEN). "
             "Write it as hf:timm/resnet34.a1_in1k."

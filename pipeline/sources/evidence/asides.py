@@ -130,4 +130,4 @@ class _Judge:
         """Whether the images hold only a few levels, as masks do even after a lossy save."""
         found = [x for x in self.inventory.sample(images) if x is not None]
         shares = [np.sort(np.bincount(x.ravel()))[-8:].sum() / x.size for x in found]
-        return bool(found) and min(shares) > 0.9
+        return bool(found and min(shares) > 0.9)

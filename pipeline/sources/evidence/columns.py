@@ -54,7 +54,7 @@ def by_name(
             not header
             and place > without
             and len(column) >= 10
-            and all(map(str.__eq__, column, map(str, itertools.count(1))))
+            and all(map(str.__eq__, column, map(str, itertools.count(1)), strict=False))
         )
         if place != without and (name or column.any()) and not counts_rows:
             named[f"{name} ({place + 1})" if key(name) in map(key, named) else name] = column

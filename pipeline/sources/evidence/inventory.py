@@ -76,7 +76,7 @@ class Inventory:
     def size(self, image: int) -> int:
         return (self.tree.volume.stamp(self.tree.path(self.images[image])) or [-1])[0]
 
-    def where(self, folder: "Folder") -> str:
+    def where(self, folder: Folder) -> str:
         return self.tree.path(folder.path).rstrip("/")
 
     def sample(self, images: Sequence[int], count: int = 5) -> Iterator[np.ndarray | None]:
@@ -84,7 +84,7 @@ class Inventory:
         for image in spread(images, count):
             try:
                 yield decode.decode(self.read(image), 64)
-            except (decode.Unreadable, OSError):
+            except decode.Unreadable, OSError:
                 yield None
 
     def _add(self, folder: str, names: list[str], is_leaf: bool) -> None:
@@ -138,10 +138,10 @@ class Folder:
 
     path: str
     images: list[int] = field(default_factory=list)
-    children: dict[str, "Folder"] = field(default_factory=dict)
+    children: dict[str, Folder] = field(default_factory=dict)
 
     @classmethod
-    def holding(cls, paths: Sequence[str]) -> "Folder":
+    def holding(cls, paths: Sequence[str]) -> Folder:
         folders = {"": cls("")}
 
         def find(path: str) -> Folder:
@@ -163,13 +163,13 @@ class Folder:
         """How many folders lie above those in this one."""
         return self.path.count("/") + bool(self.path)
 
-    def unwrapped(self) -> "Folder":
+    def unwrapped(self) -> Folder:
         """The first from here down that does not merely wrap another with folders in it."""
         only = next(iter(self.children.values()), self)
         is_wrapper = len(self.children) == 1 and not self.images and only.children
         return only.unwrapped() if is_wrapper else self
 
-    def folders(self) -> Iterator["Folder"]:
+    def folders(self) -> Iterator[Folder]:
         """This one, and all below it."""
         yield self
         for child in list(self.children.values()):

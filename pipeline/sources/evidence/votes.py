@@ -44,7 +44,7 @@ class Vote:
             return flag("target_columns", ",".join(self.targets))
         return flag("labels", tree.path(self.file))
 
-    def take(self, rows: np.ndarray) -> "Vote":
+    def take(self, rows: np.ndarray) -> Vote:
         return replace(self, sheet=self.sheet.take(rows), labels=self.labels[rows])
 
 

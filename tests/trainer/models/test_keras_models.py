@@ -60,7 +60,7 @@ def test_a_built_model_learns_and_is_itself_left_alone(photos):
     config = support.config(data=photos, steps=80, learning_rate=0.01, min_crop_area=0.6)
     result, saved = trainer.train(config, model=model), arrays()
     assert result["top1"] > 0.8
-    assert all(map(np.array_equal, before, model.get_weights()))
+    assert all(map(np.array_equal, before, model.get_weights(), strict=True))
     assert np.array_equal(saved["model/frozen/kernel"], before[0])
     assert not np.array_equal(saved["model/free/kernel"], before[2])
     assert saved["model/bounded/kernel"].min() == 0

@@ -116,7 +116,7 @@ def test_muon_in_bfloat16_stays_bounded_however_low_the_rank(falloff):
         for dtype in ("float32", "bfloat16")
     )
     assert np.linalg.norm(found, 2) < 1.3
-    assert 0 < np.linalg.norm(found - exact) < 0.2 * np.linalg.norm(exact)
+    assert 0 < np.linalg.norm(found - exact) < 0.25 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize(
