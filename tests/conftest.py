@@ -21,6 +21,7 @@ os.environ |= {
 }
 machine.import_tensorflow()
 command.show_messages()
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Or under nohup our commands would ignore it.
 
 import tensorflow as tf  # noqa: E402
 

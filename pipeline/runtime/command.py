@@ -10,8 +10,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from tqdm import tqdm
-
 from pipeline.errors import Failure, Stopped
 from pipeline.runtime import flags, streams
 from pipeline.runtime.schema import Values
@@ -32,7 +30,6 @@ def run(
     """Calls `main` with the flags that were given, and exits with the status of its outcome."""
     _running.set()
     streams.survive_closed_stderr()
-    tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which `leave` would leak.
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a class name's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     show_messages()

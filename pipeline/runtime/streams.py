@@ -3,9 +3,13 @@
 import contextlib
 import os
 import sys
+import threading
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
+
+# Its own lock is a named semaphore, which takes a process to watch it and leaks at a quick exit.
+tqdm.set_lock(threading.RLock())
 
 
 class _Tolerant:

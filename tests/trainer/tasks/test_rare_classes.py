@@ -26,7 +26,7 @@ def test_scores_are_scikit_learns(seed):
     )
     assert totals["macro_f1"] == pytest.approx(metrics.f1_score(truths, guesses, average="macro"))
     theirs = metrics.precision_recall_fscore_support(
-        truths, guesses, labels=range(classes), zero_division=0
+        truths, guesses, labels=range(classes), average=None, zero_division=0
     )
     assert np.allclose([own.precision, own.recall, own.f1, own.examples], theirs)
     scores, is_own = rng.integers(0, 5, count), np.arange(count) % 3 == 0
