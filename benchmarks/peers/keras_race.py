@@ -24,7 +24,7 @@ def train(folder: str, options: dict[str, Any]) -> float:
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     rates = Length(options, -(-len(x) // batch)).rates()
 
-    def set_rate(*_: object) -> None:
+    def set_rate(batch: int, logs: object) -> None:
         share = next(rates, 0.0)
         optimizer.learning_rate, model.stop_training = share * peak, not share
 
