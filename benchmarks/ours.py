@@ -132,9 +132,8 @@ def write_program(size: int, batch: int, optimizer: str, path: str) -> None:
     arrays = [x.numpy() for x in inputs + captured]
     arguments = [(a.shape, a.dtype.name, None if np.ptp(a) else a.flat[0].item()) for a in arrays]
     # The program returns the variables that it changes, in the order in which it takes them.
-    updates = [
-        n for n, v in enumerate(captured, len(inputs)) if v is not run.step.updater.loss_scale
-    ]
+    only_read = id(run.step.updater.loss_scale), id(run.step.updater.late_updates)
+    updates = [n for n, v in enumerate(captured, len(inputs)) if id(v) not in only_read]
     with gzip.open(path, "wt") as file:
         json.dump({"stablehlo": text, "arguments": arguments, "updates": updates}, file)
 
