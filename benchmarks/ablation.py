@@ -38,7 +38,7 @@ def measure(name: str, data: Path, output: Path) -> dict[str, Any]:
     output.mkdir(parents=True, exist_ok=True)
     (output / "resnet10.yaml").write_text(RESNET10)
     flags = [f"--data={data}/train", f"--model={output}/resnet10.yaml", "--eval_freq=0"]
-    flags += [*USUAL.split(), *ROWS[name].split()]
+    flags += ["--precision=float32", *USUAL.split(), *ROWS[name].split()]
     return harness.kept(output / f"{name}.json", harness.train, *flags)
 
 

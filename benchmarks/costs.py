@@ -16,6 +16,7 @@ from benchmarks import harness, ours
 from trainer import Config
 
 FLAGS = ["--config=imagenet", "--image_size=64", "--batch_size=128", "--steps=8", "--log_steps=1"]
+FLAGS += ["--precision=float32"]
 
 
 def images_per_second(data: str, workers: int, replicas: int) -> float:
@@ -34,7 +35,7 @@ def _second_call(work: Callable[[], object]) -> float:
 
 def callback_costs(data: str) -> list[list[object]]:
     """Times each kind of step and of callback in a default run, and counts how often it comes."""
-    run, _ = ours.assemble(Config(data=data))
+    run, _ = ours.assemble(Config(data=data, precision="float32"))
     from trainer.callbacks import logs, metrics, tensorboard
     from trainer.runs.folder import RunFolder
     from trainer.training import schedule

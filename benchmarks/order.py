@@ -19,7 +19,7 @@ from pipeline.sources.settings import DataSettings
 
 IMAGES, CLASSES, LENGTH, BATCH, SPAN = 1_281_000, 1000, 29_000, 256, 50
 RUN = {"model": "resnet20", "epochs": 1, "image_size": 16, "batch_size": 64, "histogram_freq": 0}
-RUN |= {"defaults": "fast", "shallow_until": 0, "start_size": 1}
+RUN |= {"defaults": "fast", "shallow_until": 0, "start_size": 1, "precision": "float32"}
 SEEDS = range(4)
 
 

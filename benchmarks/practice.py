@@ -16,6 +16,7 @@ from trainer.callbacks.callback import Callback
 SEEDS = (0, 1)
 COUNTS = np.geomspace(2000, 20, 10).astype(int)  # Of the classes, in the rare case.
 RUN: dict[str, Any] = {"model": "resnet20", "image_size": 16, "histogram_freq": 0}
+RUN |= {"precision": "float32"}
 
 
 def balance(data: Any, scratch: str) -> None:
@@ -62,6 +63,7 @@ def further(scratch: str) -> None:
             weights=f"{scratch}/first",
             epochs=4,
             defaults=recipe,
+            precision="float32",
             model_dir=f"{scratch}/{recipe}",
         )
         trainer.train(config, callbacks=[Listener()])

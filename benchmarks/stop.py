@@ -13,7 +13,7 @@ from pipeline.storage import store
 from tests import bucket, support
 
 FLAGS = ["--data=sample", "--image_size=32", "--batch_size=16", "--log_steps=1", "--steps=100000"]
-FLAGS += ["--defaults=classic"]
+FLAGS += ["--defaults=classic", "--precision=float32"]
 CASES = (("resnet34", "sgd"), ("resnet50", "adamw"))
 
 
