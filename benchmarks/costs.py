@@ -35,7 +35,7 @@ def _second_call(work: Callable[[], object]) -> float:
 
 def callback_costs(data: str) -> list[list[object]]:
     """Times each kind of step and of callback in a default run, and counts how often it comes."""
-    run, _ = ours.assemble(Config(data=data, precision="float32"))
+    run, _ = ours.assemble(Config(data=data, precision="float32", shallow_until=0.7))
     from trainer.callbacks import logs, metrics, tensorboard
     from trainer.runs.folder import RunFolder
     from trainer.training import schedule

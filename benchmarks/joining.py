@@ -5,7 +5,14 @@ from dataclasses import replace
 from benchmarks import harness, ours
 from trainer import Config
 
-CONFIG = Config(data="sample", model="resnet20", image_size=14, epochs=60, precision="float32")
+CONFIG = Config(
+    data="sample",
+    model="resnet20",
+    image_size=14,
+    epochs=60,
+    shallow_until=0.7,
+    precision="float32",
+)
 AFTER = (1, 3, 8, 20, 40)
 
 

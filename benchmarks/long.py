@@ -1,4 +1,4 @@
-"""`fast` at its default length, beside `classic` and beside itself with and without staged depth.
+"""`fast` at its default length, beside `classic` and beside itself with staged depth.
 
 python -m benchmarks.long imagenette|fashion DATA OUTPUT
 
@@ -15,11 +15,7 @@ from benchmarks import harness
 
 USUAL = "--holdout=0.1666 --eval_freq=0 --histogram_freq=0"
 MODELS = {"imagenette": "--model=resnet18 --image_size=64", "fashion": "--model=resnet20"}
-ROWS = {
-    "classic": "--defaults=classic",
-    "shallow": "--defaults=fast --shallow_until=0.7",
-    "whole": "--defaults=fast --shallow_until=0",
-}
+ROWS = {"whole": "", "shallow": "--shallow_until=0.7", "classic": "--defaults=classic"}
 
 
 def training_split(data: Path, output: Path) -> Path:

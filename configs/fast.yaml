@@ -9,5 +9,5 @@ warmup: 0.03
 schedule: linear
 label_smoothing: 0.1
 start_size: 0.5
-shallow_until: 0.7
+shallow_until: 0.7  # In a short run. Longer ones get less: see docs/training.md.
 gentle_crops: true

@@ -1,4 +1,5 @@
 # Muon with progressive resizing, for about a quarter of the classic recipe's arithmetic. Pass --data.
+# It has no shallow_until, which does not pay in long runs.
 # Not run in full, and not tuned on ImageNet. It aims at torchvision's 73.3 % top-1.
 model: resnet34
 zero_init_residual: true

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 FEWEST_FOR_BATCH_NORM = 8
 FEWEST_STEPS_TO_GROW = 100
+# Staged depth wins short runs, and costs long ones accuracy. In steps at the usual batch size.
+SHORT_RUN, LONG_RUN = 1500, 3500
 LONGEST_WARMUP = 0.2
 CLASSIC: Values = {
     "defaults": "classic",
@@ -54,7 +56,7 @@ _RATES = {
 # Measured, or chosen for the devices, so a resume keeps the run's own values.
 _INHERITED = (
     *("defaults", "precision", "mean", "std"),
-    *("sync_bn", "batch_size", "warmup", "shuffle", "image_size"),
+    *("sync_bn", "batch_size", "warmup", "shuffle", "image_size", "shallow_until"),
 )
 # A resume does not need the weights that the run began with.
 _OF_THE_WEIGHTS = (
@@ -157,6 +159,8 @@ def resolve(
     if has_grown and "warmup" not in (kept or given):
         long_warmup = round(min(batch_size.WARMUP_EPOCHS / epochs, LONGEST_WARMUP), 4)
         values["warmup"] = max(values["warmup"], long_warmup)
+    if "shallow_until" not in (kept or given):
+        values["shallow_until"] = _faded(values["shallow_until"], epochs * examples / base)
     # Batch norm's statistics would not catch up, or the run might stop before it has grown.
     if plan.steps < FEWEST_STEPS_TO_GROW or "patience" in values:
         values |= {k: (kept or given).get(k, CLASSIC[k]) for k in ("start_size", "shallow_until")}
@@ -186,6 +190,11 @@ def check_devices(settings: Settings, replicas: int, begun: bool) -> None:
             seen,
             ", or pass --sync_bn --noxla" if seen < together else "",
         )
+
+
+def _faded(share: float, steps: float) -> float:
+    """All of `share` in a short run, falling evenly to none in a long one."""
+    return round(share * min(max((LONG_RUN - steps) / (LONG_RUN - SHORT_RUN), 0.0), 1.0), 2)
 
 
 def _with_weights(values: Values, start: StartingPoint) -> Values:

@@ -190,6 +190,23 @@ def test_by_default_only_runs_of_some_length_grow():
     assert long.start_size < 1 and long.shallow_until
 
 
+@pytest.mark.parametrize("recipe", [None, "fast"])
+@pytest.mark.parametrize("batch_size", [None, 1024])
+def test_longer_runs_are_shallow_for_less_unless_asked(recipe, batch_size):
+    def share(epochs, **given):  # An epoch is 250 steps at the usual batch of 128.
+        settings = support.resolved(recipe, 32_000, epochs=epochs, batch_size=batch_size, **given)
+        return settings.schedule.shallow_until
+
+    assert [share(epochs) for epochs in (4, 6, 10, 14, 30)] == [0.7, 0.7, 0.35, 0, 0]
+    assert share(30, shallow_until=0.7) == 0.7
+
+
+@pytest.mark.parametrize("recipe", [None, "fast"])
+def test_a_long_run_that_began_shallow_goes_on_so(recipe):
+    earlier = support.resolved(recipe, 32_000, shallow_until=0.7)
+    assert support.resolved(recipe, 32_000, earlier=earlier) == earlier
+
+
 def test_shorter_runs_get_gentler_crops():
     short, long = (support.resolved(epochs=n, image_size=32).augmentation for n in (2, 100))
     assert (short.crop_padding, long.crop_padding, long.min_crop_area) == (1, 4, 0.08)
