@@ -42,12 +42,13 @@ def test_an_unknown_scheme_is_named():
 
 def test_no_name_in_cloud_storage_is_written_twice_in_a_second(bucket, monkeypatch):
     monkeypatch.setattr(gcs, "WRITE_SECONDS", 0.4)
-    folder, times = store.open_store("gs://bucket/run"), collections.defaultdict(list)
+    folder, times = store.open_store("gs://bucket/run"), collections.defaultdict(dict)
     Path("log").write_bytes(b"0123456789")
     monkeypatch.setattr(
         "google.cloud.storage.Blob._set_properties",
         lambda blob, value, set=gcs.storage.Blob._set_properties: (
-            bucket.requests[-1][0] == "POST" and times[value["name"]].append(time.monotonic()),
+            # Each write gives a new size, which a later read only repeats.
+            times[value["name"]].setdefault(int(value["size"]), time.monotonic()),
             set(blob, value),
         ),
     )
@@ -55,7 +56,7 @@ def test_no_name_in_cloud_storage_is_written_twice_in_a_second(bucket, monkeypat
         for start, stop in ((0, 4), (4, 10)):
             folder.append(Path("log"), name, start, stop)
     assert sorted(map(len, times.values())) == [1, 1, 2, 2] and folder.names() == {"a", "b"}
-    assert all(times[name][1] - times[name][0] >= 0.4 for name in ("run/a", "run/b"))
+    assert all(times[name][10] - times[name][4] >= 0.4 for name in ("run/a", "run/b"))
 
 
 def test_s3_pages_takes_large_files_in_parts_and_names_its_refusals(s3, monkeypatch):
