@@ -47,8 +47,8 @@ def test_no_name_in_cloud_storage_is_written_twice_in_a_second(bucket, monkeypat
     monkeypatch.setattr(
         "google.cloud.storage.Blob._set_properties",
         lambda blob, value, set=gcs.storage.Blob._set_properties: (
-            # Each write gives a new size, which a later read only repeats.
-            times[value["name"]].setdefault(int(value["size"]), time.monotonic()),
+            # Each write has a time of its own, which a later read only repeats.
+            times[value["name"]].setdefault(value["updated"], time.monotonic()),
             set(blob, value),
         ),
     )
@@ -56,7 +56,8 @@ def test_no_name_in_cloud_storage_is_written_twice_in_a_second(bucket, monkeypat
         for start, stop in ((0, 4), (4, 10)):
             folder.append(Path("log"), name, start, stop)
     assert sorted(map(len, times.values())) == [1, 1, 2, 2] and folder.names() == {"a", "b"}
-    assert all(times[name][10] - times[name][4] >= 0.4 for name in ("run/a", "run/b"))
+    pairs = (times[name].values() for name in ("run/a", "run/b"))
+    assert all(second - first >= 0.4 for first, second in pairs)
 
 
 def test_s3_pages_takes_large_files_in_parts_and_names_its_refusals(s3, monkeypatch):
