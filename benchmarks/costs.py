@@ -34,7 +34,7 @@ def _second_call(work: Callable[[], object]) -> float:
 
 
 def callback_costs(data: str) -> list[list[object]]:
-    """Times each kind of step and of callback in a default run, and counts how often it comes."""
+    """Times each kind of step and of callback in a usual run, and counts how often it comes."""
     run, _ = ours.assemble(Config(data=data, precision="float32", shallow_until=0.7))
     from trainer.callbacks import logs, metrics, tensorboard
     from trainer.runs.folder import RunFolder
@@ -86,4 +86,4 @@ if __name__ == "__main__":
     rates = ([*layout, f"{images_per_second(imagenette, *layout):.1f}"] for layout in layouts)
     harness.print_table(["Workers", "Replicas each", "Images/s"], rates)
     found = harness.call(None, "benchmarks.costs:callback_costs", imagenette)
-    harness.print_table(["In a default run", "Times", "Seconds each", "Of the steps' time"], found)
+    harness.print_table(["Work", "Times", "Seconds each", "Of the steps' time"], found)

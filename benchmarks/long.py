@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import harness
 
-USUAL = "--holdout=0.1666 --eval_freq=0 --histogram_freq=0"
+USUAL = "--holdout=0.1666 --eval_freq=0 --histogram_freq=0 --precision=float32"
 MODELS = {"imagenette": "--model=resnet18 --image_size=64", "fashion": "--model=resnet20"}
 ROWS = {"whole": "", "shallow": "--shallow_until=0.7", "classic": "--defaults=classic"}
 
@@ -29,10 +29,16 @@ def training_split(data: Path, output: Path) -> Path:
 
 
 def scores(flags: list[str], data: Path, run: Path) -> list[str]:
-    """The top-1 on the hold-out, and on the validation split."""
-    harness.timed("trainer.main", *flags, f"--model_dir={run}")
+    """The minutes are those of this start alone, also where the run began in an earlier one."""
+    seconds, _ = harness.timed("trainer.main", *flags, f"--model_dir={run}")
     _, printed = harness.timed("trainer.evaluate", f"--weights={run}", f"--data={data}", "--json")
-    return [f"{json.loads(x)['top1']:.2%}" for x in ((run / "result.json").read_text(), printed)]
+    held_out, top1 = json.loads((run / "result.json").read_text()), json.loads(printed)["top1"]
+    return [
+        f"{held_out['top1']:.2%}",
+        f"{held_out['loss']:.3f}",
+        f"{top1:.2%}",
+        f"{seconds / 60:.0f}",
+    ]
 
 
 def main(name: str, data: Path, output: Path) -> None:
@@ -41,7 +47,7 @@ def main(name: str, data: Path, output: Path) -> None:
         [row, *scores([*flags, *own.split()], data, output / f"{name}-{row}")]
         for row, own in ROWS.items()
     )
-    harness.print_table(["Run", "Hold-out", "Validation split"], rows)
+    harness.print_table(["Run", "Hold-out", "Its loss", "Validation split", "Minutes"], rows)
 
 
 if __name__ == "__main__":
