@@ -18,17 +18,17 @@ from pipeline.runtime.text import markdown_table
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENTS = {
-    "torch": ["torch==2.14.1", "torchvision==0.29.1", "timm"],
+    "torch": ["torch==2.16.0", "torchvision==0.29.2", "timm"],
     # FFCV compiles against Debian's libopencv-dev, libturbojpeg0-dev and pkg-config.
     "loaders": [
-        "torch==2.14.1",
-        "torchvision==0.29.1",
+        "torch==2.16.0",
+        "torchvision==0.29.2",
         "numba",
         "opencv-python-headless",
         "ffcv",
         "nvidia-dali-cuda130",
     ],
-    "streaming": ["torch==2.14.1", "torchvision==0.29.1", "mosaicml-streaming"],
+    "streaming": ["torch==2.16.0", "torchvision==0.29.2", "mosaicml-streaming"],
     "jax": ["jax"],
     "garden": ["tf-models-official"],
 }
