@@ -1,13 +1,15 @@
 """Time to accuracy beside timm or Keras, by the wall time of the whole process.
 
-python -m benchmarks.race imagenette|fashion DATA OUTPUT
+python -m benchmarks.race imagenette|fashion DATA OUTPUT [--tune]
 
 All compute in the best precision of the processor. With ONEDNN_MAX_CPU_ISA=AVX2 and
 ATEN_CPU_CAPABILITY=avx2, any processor races as one without bfloat16. Each finished run is kept in
 OUTPUT, so the command can be stopped and started again.
 """
 
+import argparse
 import hashlib
+import itertools
 import statistics
 import sys
 import time
@@ -30,12 +32,16 @@ Point = tuple[float, float]  # Seconds, and top-1.
 
 @dataclass(frozen=True)
 class Race:
-    """The peer begins with the first of each of its `choices`, and tries the others in turn."""
+    """In tuning, the peer begins with the first of each of its `choices`, and tries the others.
+
+    `chosen` is the best that tuning has found. A peer that has none is tuned before the race.
+    """
 
     title: str
     peer: str
     environment: str | None
     choices: dict[str, tuple]
+    chosen: Options
     their_epochs: tuple[float, ...]
     our_flags: str
     our_epochs: tuple[float, ...]
@@ -56,9 +62,19 @@ RACES = {
             "batch": (128, 64),
             "momentum": (0.9, 0.8),
         },
+        {
+            "ns_steps": 5,
+            "workers": 0,
+            "size": 96,
+            "rate": 0.008,
+            "zero_init": True,
+            "crop_area": 0.65,
+            "batch": 128,
+            "momentum": 0.9,
+        },
         (1, 2, 3),
         "--config=imagenette_fast",
-        (1.25, 2.5, 4),
+        (0.75, 1.25, 2.5, 4),
     ),
     "fashion": Race(
         "ResNet-20, Fashion-MNIST",
@@ -68,6 +84,7 @@ RACES = {
             "optimizer": (("sgd", 0.1), ("sgd", 0.3), ("muon", 0.003), ("muon", 0.01)),
             "batch": (128, 64),
         },
+        {},
         (1, 2, 3),
         "--config=fast --model=resnet20",
         (0.75, 1.5, 3),
@@ -156,16 +173,19 @@ def draw(race: Race, runs: dict[str, list[list[Point]]], path: Path) -> None:
     figure.savefig(path)
 
 
-def main(name: str, data: Path, output: Path) -> None:
+def main(name: str, data: Path, output: Path, tune: bool) -> None:
     sitting = Sitting(race := RACES[name], data, output)
-    options = sitting.tuned()
+    options = sitting.tuned() if tune or not race.chosen else race.chosen
     theirs: list[list[Point]] = [[] for _ in race.their_epochs]
     ours: list[list[Point]] = [[] for _ in race.our_epochs]
     for seed in SEEDS:
-        for n, epochs in enumerate(race.their_epochs):
-            length = {"epochs": epochs, "compile": sitting.compiling_pays(options, epochs)}
-            theirs[n].append(sitting.peer(options | length, seed))
-            ours[n].append(sitting.ours(race.our_epochs[n], seed))
+        turns = itertools.zip_longest(race.their_epochs, race.our_epochs)
+        for n, (their_epochs, our_epochs) in enumerate(turns):
+            if their_epochs:
+                compiles = sitting.compiling_pays(options, their_epochs)
+                length = {"epochs": their_epochs, "compile": compiles}
+                theirs[n].append(sitting.peer(options | length, seed))
+            ours[n].append(sitting.ours(our_epochs, seed))
     draw(race, {race.peer: theirs, "ours": ours}, output / f"race-{name}.png")
     rows = []
     for who, lengths, runs in (
@@ -184,4 +204,9 @@ def main(name: str, data: Path, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *(Path(path).absolute() for path in sys.argv[2:]))
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("name", choices=RACES)
+    for folder in ("data", "output"):
+        parser.add_argument(folder, type=lambda text: Path(text).absolute())
+    parser.add_argument("--tune", action="store_true", help="tune the peer anew first")
+    main(**vars(parser.parse_args()))
