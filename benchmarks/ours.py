@@ -126,6 +126,8 @@ def write_program(size: int, batch: int, optimizer: str, path: str) -> None:
     inputs = list(map(next(same).get, ("images", "targets")))
     with mock.patch.object(machine, "has_gpu", return_value=True):  # No short cuts for a CPU.
         text = step.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
+    # JAX's GPU compiler refuses a copy, which StableHLO lacks. A cast to the same type is one.
+    text = text.replace("mhlo.copy", "stablehlo.convert")
     variables = {id(v.handle): v for v in (*run.variables(optimizer=True).values(), run.step.done)}
     captured = [variables[id(h)] for h in step.get_concrete_function(*inputs).captured_inputs]
     # An array is described by its one value, or left for the replay to draw at random.
