@@ -17,18 +17,12 @@ from typing import Any
 from pipeline.runtime.text import markdown_table
 
 ROOT = Path(__file__).parent.parent
+PYTORCH = ["torch==2.16.0", "torchvision==0.29.2"]
 ENVIRONMENTS = {
-    "torch": ["torch==2.16.0", "torchvision==0.29.2", "timm"],
+    "torch": [*PYTORCH, "timm"],
     # FFCV compiles against Debian's libopencv-dev, libturbojpeg0-dev and pkg-config.
-    "loaders": [
-        "torch==2.16.0",
-        "torchvision==0.29.2",
-        "numba",
-        "opencv-python-headless",
-        "ffcv",
-        "nvidia-dali-cuda130",
-    ],
-    "streaming": ["torch==2.16.0", "torchvision==0.29.2", "mosaicml-streaming"],
+    "loaders": [*PYTORCH, "numba", "opencv-python-headless", "ffcv", "nvidia-dali-cuda130"],
+    "streaming": [*PYTORCH, "mosaicml-streaming"],
     "jax": ["jax"],
     "garden": ["tf-models-official"],
 }
