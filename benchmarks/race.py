@@ -34,7 +34,7 @@ Point = tuple[float, float]  # Seconds, and top-1.
 class Race:
     """In tuning, the peer begins with the first of each of its `choices`, and tries the others.
 
-    `chosen` is the best that tuning has found. A peer that has none is tuned before the race.
+    `chosen` is the best that tuning has found.
     """
 
     title: str
@@ -82,12 +82,14 @@ RACES = {
         None,
         {
             "optimizer": (("sgd", 0.1), ("sgd", 0.3), ("muon", 0.003), ("muon", 0.01)),
+            "size": (28, 20, 16),
             "batch": (128, 64),
+            "smoothing": (0.1, 0.0),
         },
-        {},
-        (1, 2, 3),
+        {"optimizer": ("sgd", 0.1), "size": 16, "batch": 128, "smoothing": 0.0},
+        (1, 2, 4),
         "--config=fast --model=resnet20",
-        (0.75, 1.5, 3),
+        (0.4, 0.75, 1.5, 3),
     ),
 }
 
@@ -175,7 +177,7 @@ def draw(race: Race, runs: dict[str, list[list[Point]]], path: Path) -> None:
 
 def main(name: str, data: Path, output: Path, tune: bool) -> None:
     sitting = Sitting(race := RACES[name], data, output)
-    options = sitting.tuned() if tune or not race.chosen else race.chosen
+    options = sitting.tuned() if tune else race.chosen
     theirs: list[list[Point]] = [[] for _ in race.their_epochs]
     ours: list[list[Point]] = [[] for _ in race.our_epochs]
     for seed in SEEDS:

@@ -18,10 +18,14 @@ def train(folder: str, options: dict[str, Any]) -> float:
     (x, y), (x_test, y_test) = _read(folder, "train"), _read(folder, "t10k")
     if "seconds" in options:
         (x, x_test), (y, y_test) = (np.split(a, [len(x) * 5 // 6]) for a in (x, y))
-    mean, std, batch = x.mean(), x.std(), options["batch"]
-    x, x_test = (x - mean) / std, (x_test - mean) / std
-    model, (optimizer, peak) = resnet([3, 3, 3], 28, 10, True, 1), _optimizer(options)
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    mean, std, batch, size = x.mean(), x.std(), options["batch"], options["size"]
+    x, x_test = (
+        keras.ops.image.resize((images - mean) / std, (size, size), antialias=size < 28).numpy()
+        for images in (x, x_test)
+    )
+    model, (optimizer, peak) = resnet([3, 3, 3], size, 10, True, 1), _optimizer(options)
+    loss = keras.losses.CategoricalCrossentropy(True, label_smoothing=options["smoothing"])
+    model.compile(optimizer, loss)
     rates = Length(options, -(-len(x) // batch)).rates()
 
     def set_rate(batch: int, logs: object) -> None:
@@ -29,7 +33,7 @@ def train(folder: str, options: dict[str, Any]) -> float:
         optimizer.learning_rate, model.stop_training = share * peak, not share
 
     schedule = keras.callbacks.LambdaCallback(on_train_batch_begin=set_rate)
-    model.fit(x, y, batch, 10**6, verbose=0, callbacks=[schedule])
+    model.fit(x, keras.utils.to_categorical(y), batch, 10**6, verbose=0, callbacks=[schedule])
     return float(np.mean(model.predict(x_test, 250, verbose=0).argmax(1) == y_test))
 
 
