@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import venv
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,8 +23,10 @@ ENVIRONMENTS = {
     "loaders": [*PYTORCH, "numba", "opencv-python-headless", "ffcv", "nvidia-dali-cuda130"],
     "streaming": [*PYTORCH, "mosaicml-streaming"],
     "jax": ["jax"],
-    "garden": ["tf-models-official"],
+    "garden": ["tf-models-official", "numpy<2.6"],  # TensorFlow cannot be imported beside 2.6.
 }
+# Model Garden needs TensorFlow 2.20, and MosaicML needs NumPy 2.1. Neither is built for 3.14.
+OLDER_PYTHON = {"garden": "python3.13", "streaming": "python3.13"}
 # What we set for ourselves: oneDNN, and an allocator that keeps freed memory for the next step.
 AT_THEIR_BEST: dict[str, Any] = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
@@ -42,7 +43,8 @@ def python(environment: str | None) -> str:
     folder = ROOT / ".peers" / environment
     interpreter = str(folder / "bin" / "python")
     if not (folder / "installed").exists():
-        venv.create(folder, with_pip=True)
+        base = OLDER_PYTHON.get(environment, sys.executable)
+        subprocess.run([base, "-m", "venv", "--clear", folder], check=True)
         subprocess.run(
             [interpreter, "-m", "pip", "install", *ENVIRONMENTS[environment]], check=True
         )
