@@ -100,11 +100,12 @@ def main(photos: str, work: str) -> None:
             "tf.data's own ops": (None, "benchmarks.peers.tf_data:rate", base, 224, SECONDS),
             "Model Garden": ("garden", f"{PEERS}:model_garden", f"{base}-*.tfrecord", SECONDS),
         }
-        rates = _median(calls | {"Ours, 2 ms a read": (*calls["Ours"], LATENCY)})
+        calls["Ours, 2 ms a read"] = (*calls["Ours"], LATENCY)
+        for name, settings in AUGMENTATIONS.items() if data == "jpeg" else ():
+            calls[f"Ours, {name}"] = (*calls["Ours"], 0, settings)
+        rates = _median(calls)
         epochs = harness.call(None, "benchmarks.input:cached_and_cold", path)
         rates |= zip(("Ours, one epoch, cached", "Ours, one epoch, cold"), epochs, strict=True)
-        for name, settings in AUGMENTATIONS.items() if data == "jpeg" else ():
-            rates[f"Ours, {name}"] = harness.call(*calls["Ours"], 0, settings)
         size = sum(file.stat().st_size for file in Path(path).rglob("*.*")) / COUNT
         rows = [
             [name, f"{rate:,.0f}", f"{rates['Ours'] / rate:.2f}x"] for name, rate in rates.items()
