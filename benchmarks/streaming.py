@@ -1,7 +1,7 @@
 """10 GB from a far bucket, beside MosaicML Streaming: python -m benchmarks.streaming PHOTOS WORK
 
 Each contender is the first of four nodes, with an empty cache. Its libraries are loaded before the
-clock starts.
+clock starts. Each finished run is kept in WORK, so the command goes on after a peer's failure.
 """
 
 import importlib
@@ -105,7 +105,7 @@ def main(photos: str, work: Path) -> None:
         }
         keys |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
 
-        def run(name: str, step: int = 0, epochs: int = 0) -> dict[str, float]:
+        def run(name: str, step: int, epochs: int) -> dict[str, float]:
             environment, function, folder, options = CONTENDERS[name]
             with tempfile.TemporaryDirectory(dir=work) as cache:
                 arguments = (
@@ -120,10 +120,14 @@ def main(photos: str, work: Path) -> None:
                 )
                 return harness.call(environment, function, *arguments, **keys)
 
-        for name in sys.argv[3:] or CONTENDERS:
-            whole = run(name, epochs=EPOCHS)
-            starts = [whole, *(run(name) for _ in range(ROUNDS - 1))]
-            resumes = [run(name, n * IMAGES // BATCH // (ROUNDS + 1)) for n in range(1, ROUNDS + 1)]
+        def kept(name: str, turn: int, step: int = 0, epochs: int = 0) -> dict[str, float]:
+            return harness.kept(work / f"{name} {turn} {step}.json", run, name, step, epochs)
+
+        stride = IMAGES // BATCH // (ROUNDS + 1)
+        for name in CONTENDERS:
+            whole = kept(name, 0, epochs=EPOCHS)
+            starts = [whole, *(kept(name, turn) for turn in range(1, ROUNDS))]
+            resumes = [kept(name, turn, (turn + 1) * stride) for turn in range(ROUNDS)]
             print(name, whole, file=sys.stderr, flush=True)
             rows.append(
                 [
