@@ -45,8 +45,8 @@ def load_config(recipe: str | Path | None = None, **overrides: object) -> Config
     if recipe is not None:
         path = require(recipe)
         values = {"model_dir": f"runs/{path.stem}"} | read_yaml(path)
-    if recipe == "fast" and not overrides.get("weights"):  # Its depth follows the run's length.
-        values |= {"defaults": "fast", "shallow_until": None}
+    if recipe == "fast" == overrides.get("defaults", "fast") and not overrides.get("weights"):
+        values |= {"defaults": "fast", "shallow_until": None}  # Its depth follows the run's length.
     if "epochs" in overrides or "steps" in overrides:
         values |= {"epochs": None, "steps": None}
     if "learning_rate" in overrides:  # A rate that is given beside a recipe is meant as it is.

@@ -207,6 +207,11 @@ def test_a_long_run_that_began_shallow_goes_on_so(recipe):
     assert support.resolved(recipe, 32_000, earlier=earlier) == earlier
 
 
+def test_the_recipe_fast_keeps_its_staged_depth_over_other_defaults():
+    settings = support.resolved("fast", 32_000, epochs=4, defaults="classic")
+    assert settings.schedule.shallow_until == 0.7
+
+
 def test_shorter_runs_get_gentler_crops():
     short, long = (support.resolved(epochs=n, image_size=32).augmentation for n in (2, 100))
     assert (short.crop_padding, long.crop_padding, long.min_crop_area) == (1, 4, 0.08)
